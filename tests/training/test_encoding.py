@@ -1,0 +1,297 @@
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dtrain_nb import (
+    ConfigError,
+    DtrainError,
+    RankError,
+    ddpm_loss,
+    encode_images,
+    flow_matching_loss,
+    make_loader,
+)
+from tests import tiny_pipelines
+
+SIZES = {
+    "a.png": (32, 32),
+    "b.JPG": (90, 30),
+    "c.png": (50, 50),
+    "d.png": (20, 60),
+    "e.png": (8, 8),
+}
+OPTIONS = {"resolution": 32, "aspect_ratios": [1 / 3, 1, 3]}
+
+
+def paint(path, size, seed):
+    pixels = np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "pictures"
+    folder.mkdir()
+    for i, (name, size) in enumerate(SIZES.items()):
+        paint(folder / name, size, i)
+        (folder / name).with_suffix(".txt").write_text(f"Picture {'x' * i}!")
+    return folder
+
+
+def encode(pipeline, folder, cache="cache", **options):
+    """The dataset, and how often the VAE and the first text encoder ran."""
+    runs, parts = [], (pipeline.vae.encoder, pipeline.text_encoder)
+    hooks = [part.register_forward_hook(lambda part, *_: runs.append(part)) for part in parts]
+    try:
+        dataset = encode_images(pipeline, folder, folder.parent / cache, **{**OPTIONS, **options})
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return dataset, tuple(runs.count(part) for part in parts)
+
+
+def assert_same(dataset, other):
+    assert (dataset.names, dataset.sizes) == (other.names, other.sizes)
+    torch.testing.assert_close(list(dataset), list(other))
+
+
+class Stop(Exception):
+    pass
+
+
+def transformer_inputs(pipeline, prompt):
+    """What the stock pipeline gives its transformer for `prompt`."""
+    seen = {}
+
+    def stop(_, args, kwargs):
+        seen.update(kwargs)
+        raise Stop
+
+    pixart = "PixArt" in type(pipeline).__name__
+    options = {"use_resolution_binning": False, "guidance_scale": 1} if pixart else {}
+    with (
+        pipeline.transformer.register_forward_pre_hook(stop, with_kwargs=True),
+        pytest.raises(Stop),
+    ):
+        pipeline(prompt, height=32, width=32, **options)
+    return seen
+
+
+@pytest.mark.parametrize("name", [*tiny_pipelines.NAMES, "pixart_sigma"])
+def test_captions_are_encoded_as_the_pipeline_encodes_prompts(name, folder):
+    pipeline = tiny_pipelines.build(name.removesuffix("_sigma"))
+    if name == "pixart_sigma":
+        pipeline = diffusers.PixArtSigmaPipeline(**pipeline.components)
+    (folder / "c.txt").write_text("A long caption. " * 20)
+    sample = encode(pipeline, folder)[0][2]
+    for prefix, prompt in [("", ("A long caption. " * 20).strip()), ("empty_", "")]:
+        seen = transformer_inputs(pipeline, prompt)
+        embeds, mask = seen["encoder_hidden_states"], seen.get("encoder_attention_mask")
+        embeds = embeds[0] if mask is None else embeds[mask.bool()]
+        torch.testing.assert_close(sample[f"{prefix}prompt_embeds"], embeds)
+        if name == "flux":
+            pooled = seen["pooled_projections"][0]
+            torch.testing.assert_close(sample[f"{prefix}pooled_prompt_embeds"], pooled)
+
+
+@pytest.mark.parametrize("name", tiny_pipelines.NAMES)
+def test_the_pipeline_decodes_the_latents_as_the_vaes_own(name, folder):
+    pipeline = tiny_pipelines.build(name)
+    sample = encode(pipeline, folder)[0][0]
+    pixels = pipeline.image_processor.preprocess(Image.open(folder / "a.png"))
+    posterior = pipeline.vae.encode(pixels[:, :, None] if name == "qwen_image" else pixels)[0]
+
+    def decoded(latents):
+        """What the stock pipeline hands its VAE when sampling ends on `latents`."""
+        options = {"use_resolution_binning": False} if name == "pixart" else {}
+        if name != "pixart":
+            latents = pipeline._pack_latents(latents, *latents.shape)
+        pipeline.scheduler.step = lambda *_, **__: (latents, latents)
+        given = []
+        with pipeline.vae.post_quant_conv.register_forward_pre_hook(lambda _, x: given.extend(x)):
+            pipeline("", height=32, width=32, num_inference_steps=1, **options)
+        return given[0]
+
+    mean, std = sample["latents"][None], sample["latents_std"][None]
+    torch.testing.assert_close(decoded(mean), posterior.mean)
+    torch.testing.assert_close(decoded(mean + std), posterior.mean + posterior.std)
+
+
+@pytest.mark.parametrize("name", tiny_pipelines.NAMES)
+def test_padding_in_a_batch_does_not_change_a_samples_loss(name, folder):
+    pipeline = tiny_pipelines.build(name)
+    dataset, _ = encode(pipeline, folder, max_sequence_length=20 if name == "flux" else None)
+    assert dataset.sample_shapes[0] == dataset.sample_shapes[2] != dataset.sample_shapes[1]
+
+    def loss(*rows):
+        batch = {**dataset.collate([dataset[i] for i in rows]), "sample_seed": torch.tensor(rows)}
+        objective = ddpm_loss if name == "pixart" else flow_matching_loss
+        return objective(pipeline.transformer, batch, caption_dropout=0.3)
+
+    torch.testing.assert_close(loss(0, 2, 4), (loss(0) + loss(2) + loss(4)) / 3)
+
+
+@pytest.mark.parametrize("name", tiny_pipelines.NAMES)
+def test_a_reloaded_pipeline_reuses_the_cache(name, folder):
+    pipeline = tiny_pipelines.build(name)
+    pipeline.save_pretrained(saved := folder.parent / "saved")
+    first, runs = encode(type(pipeline).from_pretrained(saved), folder)
+    assert runs == (5, 6)
+    moved = saved.rename(folder.parent / "moved")
+    again, runs = encode(type(pipeline).from_pretrained(moved, transformer=None), folder)
+    assert runs == (0, 0)
+    assert_same(again, first)
+
+
+def test_only_what_changed_is_encoded_again(folder):
+    pipeline = tiny_pipelines.build("qwen_image")
+
+    def runs(**options):
+        return encode(pipeline, folder, **options)[1]
+
+    assert runs() == (5, 6)
+    for path in folder.glob("a.*"):
+        path.rename(path.with_stem("z"))
+    assert runs() == (0, 0)
+    paint(folder / "c.png", SIZES["c.png"], seed=99)
+    assert runs() == (1, 0)
+    (folder / "c.txt").write_text("Picture yy!")
+    assert runs() == (0, 1)
+    pipeline.vae.quant_conv.bias.data[0] += 0.01
+    assert runs() == (5, 0)
+    pipeline.vae.register_to_config(latents_mean=[0.0] * 4)
+    assert runs() == (5, 0)
+    pipeline.text_encoder.get_input_embeddings().weight.data[7, 0] += 0.01
+    assert runs() == (0, 6)
+    pipeline.tokenizer.backend_tokenizer.post_processor = None
+    assert runs() == (0, 6)
+    pipeline.prompt_template_encode += "."
+    assert runs() == (0, 6)
+    assert runs(max_sequence_length=9) == (0, 6)
+    assert runs(resolution=16) == (5, 0)
+    assert_same(encode(pipeline, folder)[0], encode(pipeline, folder, "fresh")[0])
+
+
+def test_a_stopped_run_goes_on_and_damage_is_repaired(folder):
+    pipeline, calls = tiny_pipelines.build("pixart"), iter(range(3, -1, -1))
+    pipeline.text_encoder.train()  # with T5's dropout
+
+    def stop(*_):
+        if not next(calls):
+            raise KeyboardInterrupt
+
+    with pipeline.vae.encoder.register_forward_pre_hook(stop), pytest.raises(KeyboardInterrupt):
+        encode(pipeline, folder)
+    dataset, runs = encode(pipeline, folder)
+    assert runs == (2, 6) and pipeline.text_encoder.training
+
+    flipped, cut, *_ = (folder.parent / "cache/v1/pictures").glob("*/*.safetensors")
+    data = flipped.read_bytes()
+    flipped.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+    cut.write_bytes(b"")
+    with pytest.raises(DtrainError, match="missing or damaged"):
+        list(dataset)
+    assert encode(pipeline, folder)[1] == (2, 0)
+    assert_same(dataset, encode(pipeline, folder, "fresh")[0])
+
+
+def test_bad_files_are_all_listed_before_any_work(folder, capsys):
+    (folder / "a.txt").unlink()
+    (folder / "b.JPG").write_bytes((folder / "b.JPG").read_bytes()[:-200])
+    (folder / "f.heic").write_text("no picture")
+    (folder / "g.png").symlink_to(folder / "nowhere")
+    pipeline = tiny_pipelines.build("pixart")
+    problems = [
+        "a.png: has no caption",
+        "b.JPG: can't be read",
+        "f.heic: isn't",
+        "g.png: is a broken",
+    ]
+    with pytest.raises(ConfigError) as refusal:
+        encode(pipeline, folder)
+    assert all(problem in str(refusal.value) for problem in problems)
+    assert not (folder.parent / "cache").exists()
+
+    assert encode(pipeline, folder, skip_bad=True)[0].names == ["c.png", "d.png", "e.png"]
+    printed = capsys.readouterr().out
+    assert all(problem in printed for problem in problems)
+
+
+def test_misuse_is_refused(folder):
+    pipeline = tiny_pipelines.build("pixart")
+
+    def refused(message, pipeline=pipeline, folder=folder, cache=folder.parent / "cache"):
+        with pytest.raises(ConfigError, match=message):
+            encode_images(pipeline, folder, cache)
+
+    refused("can't run a WanPipeline", tiny_pipelines.build("wan"))
+    refused("No such file", folder=folder / "nowhere")
+    (folder / "empty").mkdir()
+    refused("no pictures", folder=folder / "empty")
+    refused("cache can't be written", cache=folder / "a.txt")
+    for part, message in [("vae", "has no vae"), ("transformer", "resolution=512")]:
+        refused(message, type(pipeline)(**{**pipeline.components, part: None}))
+    pipeline.vae.quant_conv.bias.data[0] = torch.inf
+    refused("a.png gave NaN or infinity")
+    pipeline.text_encoder.to("meta")
+    refused("text_encoder is sharded or offloaded")
+
+
+def test_ranks_share_the_work_and_get_one_dataset(folder, pools):
+    for i in range(40):  # more than one round
+        shutil.copy(folder / "e.txt", folder / f"more{i}.txt")
+        paint(folder / f"more{i}.png", (8, 8), seed=100 + i)
+    shutil.copy(folder / "a.png", folder / "more0.png")
+
+    (first, runs), (second, more) = pools(2).call(
+        lambda: encode(tiny_pipelines.build("pixart"), folder)
+    )
+    assert runs == more == (22, 3)
+    alone, _ = encode(tiny_pipelines.build("pixart"), folder, "alone")
+    assert_same(first, alone)
+    assert_same(second, alone)
+
+
+def test_ranks_fail_together(folder, pools):
+    def on_rank():
+        rank, messages = torch.distributed.get_rank(), []
+        different, failing = (
+            tiny_pipelines.build("pixart", seed=rank),
+            tiny_pipelines.build("pixart"),
+        )
+        failing.vae.encoder.register_forward_hook(lambda *_: 1 / (1 - rank) and None)
+        for pipeline in (different, failing):
+            with pytest.raises((ConfigError, RankError, ZeroDivisionError)) as error:
+                encode(pipeline, folder)
+            messages.append(str(error.value))
+        return messages
+
+    for disagreement, failure in pools(2).call(on_rank):
+        assert "differ in their VAE or buckets and text encoders" in disagreement
+        assert "division by zero" in failure
+
+
+@pytest.mark.gpu
+def test_encoders_visit_the_gpu_and_leave_it(folder, pools):
+    def on_rank():
+        pipeline, places = tiny_pipelines.build("flux"), set()
+        for part in (pipeline.vae.encoder, pipeline.text_encoder_2.encoder.final_layer_norm):
+            part.register_forward_pre_hook(lambda _, args: places.add(args[0].device.type))
+        return len(encode(pipeline, folder)[0]), places, pipeline.device.type
+
+    assert pools(2, "cuda").call(on_rank) == [(5, {"cuda"}, "cpu")] * 2
+
+
+def test_the_loader_batches_each_bucket_by_itself(folder):
+    pipeline = tiny_pipelines.build("qwen_image")
+    dataset, _ = encode(pipeline, folder)
+    steps, batches = iter(make_loader(dataset, 2)), []
+    while sum(len(batch["latents"]) for batch in batches) < len(dataset):
+        batches += next(steps)
+    assert {batch["latents"].shape[2:] for batch in batches} == {(16, 16), (10, 28), (28, 10)}
+    for batch in batches:
+        assert flow_matching_loss(pipeline.transformer, batch, caption_dropout=0.5).isfinite()

@@ -1,0 +1,160 @@
+import contextlib
+import io
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dtrain_nb import ConfigError, Pool, RankError, Trainer, make_loader
+from tests.training import toy
+
+
+def test_the_same_curve_across_a_kill_and_a_resume_on_other_numbers_of_ranks(pools, tmp_path):
+    def run(steps, accumulation, die_at=None):
+        def die(trainer):
+            if trainer.step == die_at:
+                trainer.checkpointer.wait()
+                if dist.get_rank() == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        trainer = toy.trainer(
+            toy.shard(toy.net(seed=0 if die_at else 5)),
+            accumulation=accumulation,
+            ema_decay=0.8,
+            checkpoint_dir=tmp_path,
+            save_every=2,
+            keep=1,
+            callbacks=[die],
+        )
+        start = trainer.step
+        trainer.fit(steps)
+        return start, toy.outcome(trainer), trainer.checkpointer.steps()
+
+    with Pool(2, "cpu") as pool, pytest.raises(RankError, match="SIGKILL"):
+        pool.call(run, 9, 1, die_at=5)
+    assert pools(4).call(run, 7, 2)[0][0] == 4
+    start, found, kept = pools(1).call(run, 9, 3)[0]
+    assert (start, kept) == (7, [9])
+    toy.assert_same(found, toy.plain_run(9))
+
+
+def test_on_the_same_ranks_it_goes_on_bit_for_bit_even_with_dropout(pools, tmp_path):
+    def run(*stops, **options):
+        for seed, steps in enumerate(stops):
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(10 * seed + dist.get_rank())
+                trainer = toy.trainer(toy.shard(toy.net(dropout=0.3)), ema_decay=0.8, **options)
+                trainer.fit(steps)
+        return toy.outcome(trainer)
+
+    found = pools(2).call(run, 2, 4, checkpoint_dir=tmp_path)
+    torch.testing.assert_close(found, pools(2).call(run, 4), rtol=0, atol=0)
+
+
+def build_and_listen(folder, **options):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        trainer = toy.trainer(checkpoint_dir=folder, **options)
+    return trainer, out.getvalue()
+
+
+def test_every_resume_is_announced_with_what_it_overrode(pools, tmp_path):
+    def run():
+        trainer, fresh = build_and_listen(tmp_path, save_every=2)
+        trainer.fit(5)
+        assert trainer.checkpointer.steps() == [2, 4, 5]
+        same = build_and_listen(tmp_path)[1]
+        trainer, changed = build_and_listen(tmp_path, lr=0.5, batch_size=3, resume=2)
+        assert len(trainer.history["loss"]) == trainer.step == 2
+        trainer.fit(4)
+        with pytest.raises(ConfigError, match=r"resume='never', but .* up to step 4"):
+            build_and_listen(tmp_path, resume="never")
+        assert build_and_listen(tmp_path / "new", resume="never")[0].step == 0
+        return fresh, same, changed, toy.outcome(trainer)
+
+    (fresh, same, changed, found), quiet = pools(2).call(run)
+    assert fresh == "" and same == f"Resumed from step 5 in {tmp_path}.\n"
+    assert "Resumed from step 2" in changed and "optimizer lr is 0.02, not 0.5" in changed
+    assert "global_batch_size is 6, not 3" in changed and quiet[:3] == ("", "", "")
+    toy.assert_same(found, toy.plain_run(4))
+
+
+def test_schedulers_resume_and_only_their_options_count_as_overridden(pools, tmp_path):
+    schedulers = torch.optim.lr_scheduler
+
+    def warm_then_cosine(optimizer, n):
+        parts = [schedulers.LinearLR(optimizer), schedulers.CosineAnnealingLR(optimizer, n)]
+        return schedulers.SequentialLR(optimizer, parts, [2])
+
+    def start(make, n, folder):
+        model, data = toy.net(), make_loader(toy.rows(), 2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        options = {"scheduler": make(optimizer, n), "checkpoint_dir": folder}
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            return Trainer(model, optimizer, toy.denoise, data, **options), out.getvalue()
+
+    def run(make, folder):
+        expected = start(make, 3, None)[0].fit(7)["lr"]
+        start(make, 3, folder)[0].fit(5)
+        assert "overrode" not in start(make, 3, folder)[1]
+        trainer, said = start(make, 4, folder)
+        assert "overrode your settings: scheduler" in said and trainer.fit(7)["lr"] == expected
+
+    makers = [
+        warm_then_cosine,
+        lambda optimizer, n: schedulers.OneCycleLR(optimizer, 0.1, total_steps=n * 10),
+        lambda optimizer, n: schedulers.CosineAnnealingWarmRestarts(optimizer, n, 2),
+        lambda optimizer, n: schedulers.MultiStepLR(optimizer, [n, 6]),
+    ]
+    for number, make in enumerate(makers):
+        pools(1).call(run, make, tmp_path / str(number))
+
+
+def test_saving_only_what_trains(pools, tmp_path):
+    def run(steps):
+        model = toy.net()
+        model.blocks.requires_grad_(False)
+        optimizer = torch.optim.AdamW(toy.shard(model).parameters(), 0.02)
+        options = {"scheduler": toy.schedule(optimizer), "max_grad_norm": 1.0, "ema_decay": 0.8}
+        data = make_loader(toy.rows(), 6)
+        trainer = Trainer(
+            model,
+            optimizer,
+            toy.denoise,
+            data,
+            checkpoint_dir=tmp_path,
+            trainable_only=True,
+            **options,
+        )
+        return {"loss": trainer.fit(steps)["loss"], "weights": toy.weights(model)}
+
+    model = toy.net()
+    model.blocks.requires_grad_(False)
+    pools(2).call(run, 1)
+    toy.assert_same(pools(2).call(run, 3)[0], toy.plain_run(3, model))
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*.safetensors"))
+    assert b"first.weight" in stored and b"blocks.0.linear.weight" not in stored
+
+
+def test_a_save_follows_the_callbacks_and_can_be_made_after_one_fails(tmp_path):
+    drawn = []
+
+    def draw(trainer):
+        drawn.append(torch.rand(()))
+        if trainer.step == 2:
+            raise ZeroDivisionError
+
+    options = {"checkpoint_dir": tmp_path, "save_every": 1, "callbacks": [draw]}
+    trainer = toy.trainer(toy.net(), **options)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(2)
+    trainer.checkpointer.wait()
+    trainer = toy.trainer(toy.net(), **options)
+    assert trainer.step == 1
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(2)
+    assert drawn[2] == drawn[1] != drawn[0]
+    trainer.save()
+    trainer.checkpointer.wait()
+    assert trainer.checkpointer.steps() == [1, 2]
