@@ -1,0 +1,166 @@
+"""A notebook as a script gives the notebook's results."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from dtrain_nb.cli.demo import execute, quickstart_path
+from dtrain_nb.cli.main import main
+from dtrain_nb.cli.script import to_script
+from dtrain_nb.pool.supervisor import host_store
+from dtrain_nb.runtime.launching import loopback_interface
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback_interface())
+
+
+def torchrun(script):
+    """torchrun itself, with its store kept to loopback."""
+    port = free_port()
+    code = (
+        f"from dtrain_nb.pool.supervisor import host_store; host_store('127.0.0.1', {port});"
+        "from torch.distributed.run import main; main()"
+    )
+    options = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port]
+    subprocess.run([sys.executable, "-c", code, *options, script], cwd=script.parent, check=True)
+
+
+def accelerate_launch(script):
+    # On CPUs accelerate starts one process, and leaves more to mpirun.
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", script]
+    subprocess.run(command, cwd=script.parent, check=True)
+
+
+def srun(script):
+    """The variables that Slurm gives the two tasks of a job step."""
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_JOB_ID": "7"}
+    step |= {"SLURM_STEP_NODELIST": "127.0.0.[1-2],other", "MASTER_PORT": free_port()}
+    host_store("127.0.0.1", int(step["MASTER_PORT"]))  # or rank 0 would listen everywhere
+    step["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    tasks = [{**os.environ, **step, "SLURM_PROCID": r, "SLURM_LOCALID": r} for r in "01"]
+    started = [subprocess.Popen([sys.executable, script], cwd=script.parent, env=e) for e in tasks]
+    assert [process.wait() for process in started] == [0, 0]
+
+
+def both_ways(notebook, folder, launchers):
+    """What the notebook writes to result.json, then what its script does under each launcher."""
+    nbformat.write(notebook, folder / "job.ipynb")
+    assert main(["script", str(folder / "job.ipynb"), "-o", str(folder / "job.py")]) == 0
+    results = []
+    for run in lambda _: execute(notebook, folder), *launchers:
+        run(folder / "job.py")
+        results.append(json.loads((folder / "result.json").read_text()))
+        (folder / "result.json").unlink()
+    return results
+
+
+def test_the_quickstart_under_torchrun_gives_the_notebooks_losses(tmp_path):
+    notebook = nbformat.read(quickstart_path(), as_version=4)
+    for cell in notebook.cells:
+        cell.source = re.sub(r"steps, batch_size = \d+", "steps, batch_size = 24", cell.source)
+        cell.source = cell.source.replace("assert agreement", "# too few steps for: agreement")
+        cell.source = cell.source.replace(".repeat(20)", ".repeat(4)")
+    save = "import json, pathlib\npathlib.Path('result.json').write_text(json.dumps(losses))"
+    notebook.cells.append(new_code_cell(save))
+    in_notebook, in_script = both_ways(notebook, tmp_path, [torchrun])
+    assert len(in_notebook) == 24 and in_script == in_notebook
+
+
+AWKWARD = [
+    "%load_ext dtrain_nb\n%dist_init -n 2 --device cpu\n%matplotlib inline",
+    "from __future__ import annotations\nimport json, pathlib, torch\nunseeded = torch.randn(3)",
+    "%%distributed\ntorch.manual_seed(rank)\nx = torch.tensor([rank + 1.0])\nsize = 'ranks'",
+    "torch.manual_seed(5)\nsize, step = 'notebook', 1",
+    """%%distributed --background
+copies = [None] * world_size
+dist.all_gather_object(copies, unseeded.tolist())
+mine = [copies[0] == copies[-1], torch.rand(1).item(), size, step]""",
+    "%dist_wait\n%dist_pull x --all\ntotal = sum(x).item()",
+    "%%rank 1\ntext = '''two\nlines'''\nfor i in range(1):\n    !true\n%time x += 10",
+    "options = {}",
+    "options['total'] = total",
+    "torch.save(torch.randn(3), 'drawn.pt')",
+    "later = torch.randn(1).item()",
+    "%%rank 0\nimport time; time.sleep(0.3); pathlib.Path('note').write_text(str(later))",
+    """%%distributed
+from accelerate import Accelerator
+assert pathlib.Path("note").read_text() == str(later) and options == {"total": 3}
+assert Accelerator().num_processes == 2
+dist.barrier(); pathlib.Path("note").unlink(missing_ok=True)""",
+    "step = 2\n%dist_push size",
+    "%%distributed\nmine += [x.item(), total, step, size]",
+    "%dist_pull mine --all\n%dist_pull text --rank 1",
+    "pathlib.Path('result.json').write_text(json.dumps([mine, text, size]))",
+]
+
+
+def test_shared_names_random_state_and_pulls_mean_the_same(tmp_path):
+    cells = [new_markdown_cell('# A """title"""\nimport nothing'), *map(new_code_cell, AWKWARD)]
+    expected, *results = both_ways(new_notebook(cells=cells), tmp_path, [torchrun, srun])
+    assert expected[0][1][2:] == ["ranks", 1, 12.0, 3.0, 2, "notebook"] and expected[0][0][0]
+    assert results == [expected, expected]
+
+
+def test_accelerate_launch_runs_a_script(tmp_path):
+    cells = [("code", "%%distributed\nopen('size', 'w').write(str(world_size))")]
+    (tmp_path / "job.py").write_text(to_script(cells, "job.ipynb")[0])
+    accelerate_launch(tmp_path / "job.py")
+    assert (tmp_path / "size").read_text() == "1"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("!pip install x", "`!pip install x` is left out"),
+        ("files = !ls", "is left out"),
+        ("%%bash\necho 'hi", "`%%bash` cell is left out"),
+        ("%dist_init --devices 2,3", "--devices is left out"),
+        ("%dist_reset", "can't restart"),
+        ("%dist_status", "no meaning in a script"),
+        ("%%distributed --background\npass", "--background is dropped"),
+        ("rng = numpy.random.default_rng()", "will differ between the ranks"),
+    ],
+)
+def test_what_a_script_cannot_do_is_reported_with_its_cell(source, words):
+    text, notes = to_script([("markdown", "Title"), ("code", source)], "job.ipynb")
+    assert len(notes) == 1 and notes[0].startswith("Cell 2: ") and words in notes[0]
+    compile(text, "job.py", "exec")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_notebooks_as_people_save_them(tmp_path, capsys, encoding):
+    cell = {"cell_type": "code", "source": ["\r\n%%distributed\r\n", "print('é')\r\n"]}
+    (tmp_path / "a.ipynb").write_text(json.dumps({"cells": [cell]}, ensure_ascii=False), encoding)
+    assert main(["script", str(tmp_path / "a.ipynb")]) == 0
+    assert "\nprint('é')\n" in capsys.readouterr().out
+
+
+def test_bad_input_is_refused_and_edits_are_not_lost(tmp_path, capsys):
+    notebook, script = tmp_path / "a.ipynb", tmp_path / "a.py"
+    command = ["script", str(notebook), "-o", str(script)]
+    notebook.write_text("not json")
+    assert main(command) == 1 and "not a notebook" in capsys.readouterr().err
+    notebook.write_text(json.dumps({"cells": [{"cell_type": "Code", "source": "x = 1"}]}))
+    assert main(command) == 1 and "'Code'" in capsys.readouterr().err
+    nbformat.write(new_notebook(cells=[new_code_cell("x = (")]), notebook)
+    assert main(command) == 1 and "Cell 1" in capsys.readouterr().err
+    nbformat.write(new_notebook(cells=[new_code_cell("x = 1")]), notebook)
+    assert main(command) == 0 and main(command) == 0
+    script.write_text(script.read_text().replace("x = 1", "x = 2"))
+    assert main(command) == 1 and "x = 2" in script.read_text()
+    assert main([*command[:-1], str(notebook), "--force"]) == 1
+    assert main([*command, "--force"]) == 0 and "x = 1" in script.read_text()
