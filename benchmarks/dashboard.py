@@ -1,0 +1,74 @@
+"""What `log` costs a step, and what the dashboard costs after 100,000 of them."""
+
+import io
+import pickle
+import statistics
+import tempfile
+import time
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+
+from benchmarks.report import Row, report
+from dtrain_nb import log, log_to
+from dtrain_nb.notebook.curves import Store
+from dtrain_nb.notebook.dashboard import Dashboard
+from dtrain_nb.runtime import events
+
+STEPS, RANKS, CALLS = 100_000, 8, 3000
+NAMES = ("loss", "lr", "grad_norm")
+
+
+def milliseconds(action, repeats):
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        action()
+        times.append(1000 * (time.perf_counter() - began))
+    return statistics.median(times)
+
+
+def logging_row():
+    def ours():
+        for step in range(CALLS):
+            log(step, loss=0.5, lr=1e-3, grad_norm=2.0)
+
+    def peer():
+        for step in range(CALLS):
+            for name in NAMES:
+                writer.add_scalar(name, 0.5, step)
+        writer.flush()
+
+    events.set_carrier(lambda topic, event: pickle.dumps(event))
+    with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
+        log_to(folder)
+        times = [milliseconds(action, 3) / CALLS for action in (ours, peer)]
+        log_to(None)
+    return Row("Log three numbers, with a file", *times, "TensorBoard's SummaryWriter", "ms")
+
+
+def drawing_row():
+    values = np.random.default_rng(0).normal(1 / np.linspace(1, 9, STEPS), 0.02, (RANKS, STEPS))
+    dashboard = Dashboard(lambda name: True, False, lambda data, metadata: None, Store())
+    for rank, curve in enumerate(values.tolist()):
+        for step, value in enumerate(curve):
+            dashboard.add(rank, {"step": step, "numbers": dict.fromkeys(NAMES, value)})
+
+    def peer():
+        figure = Figure((9, 1.9), dpi=150)
+        for axes in figure.subplots(1, len(NAMES)):
+            axes.plot(values.mean(0))
+        figure.savefig(io.BytesIO(), format="png")
+
+    times = [milliseconds(action, 5) for action in (dashboard._draw_curves, peer)]
+    what = f"Redraw three curves of {STEPS:,} steps from {RANKS} ranks"
+    return Row(what, *times, "a new matplotlib figure of every point", "ms")
+
+
+if __name__ == "__main__":
+    method = (
+        "Medians in one process. log writes its JSON Lines file and pickles each event as for the "
+        "kernel. Both redraws average the ranks and end in a PNG of the same size."
+    )
+    report("dashboard", [logging_row(), drawing_row()], method)

@@ -1,0 +1,65 @@
+"""The host memory and time that loading takes on a rank, beside `from_pretrained` and wrapping."""
+
+import tempfile
+import threading
+import time
+
+import psutil
+
+from benchmarks.report import Row, report
+from benchmarks.workloads import qwen_image
+from dtrain_nb import Pool, fsdp_wrapper, load_sharded
+
+MIB = 2**20
+
+
+def stock(cls, folder):
+    return fsdp_wrapper(cls.from_pretrained(folder))
+
+
+def measure(load, cls, small, folder):
+    """The rise in resident memory at its peak, mapped files included, and the seconds."""
+    load(cls, small)  # for imports and connections
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.001):
+            sizes.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    start = time.perf_counter()
+    model = load(cls, folder)
+    seconds = time.perf_counter() - start
+    done.set()
+    watcher.join()
+    del model
+    return (max(sizes) - sizes[0]) / MIB, seconds
+
+
+def on_fresh_ranks(*arguments):
+    with Pool(2, "cpu") as pool:
+        return [max(column) for column in zip(*pool.call(measure, *arguments), strict=True)]
+
+
+if __name__ == "__main__":
+    model, rows = qwen_image(blocks=2, heads=16), []
+    sizes = [parameter.nbytes / MIB for parameter in model.parameters()]
+    bound = sum(sizes) / 2 + max(sizes)
+    for kind in ("safetensors", ".bin"):
+        with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as folder:
+            qwen_image(1, heads=1).save_pretrained(small)
+            model.save_pretrained(folder, safe_serialization=kind != ".bin", max_shard_size="400MB")
+            memory, seconds = on_fresh_ranks(load_sharded, type(model), small, folder)
+            what = f"Extra memory on a rank, {kind}"
+            rows.append(Row(what, memory, bound, "its share plus the largest tensor", "MiB", 1))
+            if kind == "safetensors":
+                peer = on_fresh_ranks(stock, type(model), small, folder)
+                rows.append(Row(what, memory, peer[0], "from_pretrained, then wrapping", "MiB"))
+                rows.append(Row("Time to load", seconds, peer[1], "from_pretrained, then wrapping"))
+    method = (
+        f"A Qwen-Image of {sum(sizes):.0f} MiB in fp32, from files in the page cache, on two fresh "
+        "CPU ranks. Peak resident memory of the larger rank, sampled each millisecond."
+    )
+    report("loading", rows, method)

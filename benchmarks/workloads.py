@@ -1,0 +1,77 @@
+"""The models, batches and timing that the sharding benchmarks share."""
+
+import statistics
+import sys
+import time
+
+import torch
+
+from dtrain_nb import init_distributed
+from dtrain_nb.runtime.devices import synchronize
+
+
+def need_gpu():
+    if not torch.cuda.device_count():
+        print("Not measured: this benchmark needs a CUDA device.")
+        sys.exit(0)
+
+
+def qwen_image(blocks=60, heads=24):
+    from diffusers import QwenImageTransformer2DModel
+
+    return QwenImageTransformer2DModel(num_layers=blocks, num_attention_heads=heads)
+
+
+def qwen_image_batch(n, side=64, text=256):
+    """Pictures of `side` × `side` tokens, and captions of different lengths padded to `text`."""
+    lengths = torch.linspace(text // 4, text, n)
+    return {
+        "hidden_states": torch.randn(n, side * side, 64),
+        "encoder_hidden_states": torch.randn(n, text, 3584),
+        "encoder_hidden_states_mask": torch.arange(text) < lengths[:, None],
+        "timestep": torch.rand(n),
+        "img_shapes": [[(1, side, side)]] * n,
+    }
+
+
+def pixart_xl():
+    from diffusers import PixArtTransformer2DModel
+
+    return PixArtTransformer2DModel(sample_size=64, caption_channels=4096)
+
+
+def pixart_batch(n):
+    """Pictures of 512 × 512 pixels."""
+    return {
+        "hidden_states": torch.randn(n, 4, 64, 64),
+        "encoder_hidden_states": torch.randn(n, 120, 4096),
+        "encoder_attention_mask": torch.ones(n, 120),
+        "timestep": torch.randint(1000, (n,)),
+        "added_cond_kwargs": {"resolution": None, "aspect_ratio": None},
+    }
+
+
+def stepper(model, optimizer, batch):
+    """A function that takes one training step on `batch`."""
+    device = init_distributed().device
+    batch = {key: v.to(device) if torch.is_tensor(v) else v for key, v in batch.items()}
+
+    def step():
+        model(**batch)[0].float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def median_seconds(steps, rounds, warm_up=3):
+    """The median time of each function. They take turns, so that drift hits all alike."""
+    device, times = init_distributed().device, [[] for _ in steps]
+    for _ in range(warm_up + rounds):
+        for step, own in zip(steps, times, strict=True):
+            synchronize(device)
+            start = time.perf_counter()
+            step()
+            synchronize(device)
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own[warm_up:]) for own in times]
