@@ -1,0 +1,63 @@
+"""Renders the site into _docs/, checks its internal links, and writes README.md."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import cache
+from html import unescape
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+ROOT = Path(__file__).parents[1]
+SITE = ROOT / "_docs"
+NO_QUARTO = """Quarto is not on the path. Install it from https://quarto.org, or from conda-forge:
+    micromamba create -p ./.quarto-env -c conda-forge quarto
+    micromamba run -p ./.quarto-env make docs"""
+
+
+@cache
+def anchors(page: Path) -> set[str]:
+    return set(re.findall(r'\bid="([^"]*)"', page.read_text(encoding="utf-8")))
+
+
+def broken_links() -> Iterator[str]:
+    for page in sorted(SITE.rglob("*.html")):
+        html = re.sub(r"(?s)<script\b[^>]*>.*?</script>", "", page.read_text(encoding="utf-8"))
+        for link in set(re.findall(r'<\w[^>]*? (?:href|src)="([^"]*)"', html)):
+            url = urlsplit(unescape(link))
+            if url.scheme or url.netloc:
+                continue
+            target = (page.parent / unquote(url.path)).resolve() if url.path else page
+            if not target.exists() or (
+                url.fragment and unquote(url.fragment) not in anchors(target)
+            ):
+                yield f"{page.relative_to(ROOT)}: {link}"
+
+
+def write_readme() -> None:
+    subprocess.run(["nbdev-readme"], check=True)
+    readme = ROOT / "README.md"
+    # On the site these are pages; in the repository they are notebooks under nbs/.
+    text = re.sub(
+        r"\]\((?:\./)?((?:guide|tutorials|images)/)", r"](nbs/\1", readme.read_text("utf-8")
+    )
+    readme.write_text(re.sub(r"(\]\(nbs/[\w/]+)\.html", r"\1.ipynb", text), encoding="utf-8")
+
+
+def main() -> str | None:
+    if not shutil.which("quarto"):  # or nbdev would try to install it
+        return NO_QUARTO
+    os.environ["PYTHONPATH"] = str(ROOT)  # for tools/pages.py
+    os.chdir(ROOT)
+    if "--readme" not in sys.argv:
+        subprocess.run(["nbdev-docs"], check=True)
+    write_readme()
+    broken = list(broken_links())
+    return "\n".join(["Broken links:", *broken]) if broken else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
