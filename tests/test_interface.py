@@ -1,0 +1,133 @@
+"""Released names and arguments keep working. Add to these tables, and never take away."""
+
+import inspect
+import json
+import re
+from functools import reduce
+from pathlib import Path
+
+import pytest
+
+import dtrain_nb
+from dtrain_nb import compat
+from dtrain_nb.notebook.options import PARSERS
+
+# What follows a * is given by keyword.
+CALLS = {
+    "EMA": "model decay",
+    "EMA.update": "",
+    "EMA.applied": "",
+    "EMA.state_dict": "",
+    "EMA.load_state_dict": "saved",
+    "Checkpointer": "folder state * keep keep_best higher_is_better trainable_only",
+    "Checkpointer.wait": "",
+    "Checkpointer.save": "step * blocking metric",
+    "Checkpointer.resume": "step * only",
+    "Checkpointer.steps": "",
+    "FSDPConfig": "sharding_strategy backward_prefetch cpu_offload num_replicate num_shard "
+    "mixed_precision_dtype use_device_mesh * recompute fp32_attention compile "
+    "block_types",
+    "Pool": "num_processes device * devices share_devices nodes address",
+    "Pool.run": "code * ranks background",
+    "Pool.call": "function *",
+    "Pool.push": "",
+    "Pool.pull": "name rank",
+    "Pool.wait": "",
+    "Pool.interrupt": "",
+    "Pool.status": "",
+    "Pool.close": "",
+    "SequenceParallel": "algo * degree ulysses_degree",
+    "SequenceParallel.layout": "seq_len * heads",
+    "SequenceParallel.apply": "model",
+    "SequenceParallel.remove": "model",
+    "SequenceParallel.shard": "batch",
+    "Trainer": "model optimizer loss_fn data * scheduler max_grad_norm ema_decay checkpoint_dir "
+    "save_every keep resume callbacks loss_scaling trainable_only",
+    "Trainer.fit": "steps",
+    "Trainer.evaluate": "data",
+    "Trainer.stop": "",
+    "Trainer.save": "",
+    "causal_lm_loss": "model batch",
+    "check_parity": "build_model batch loss_fn fsdp_config * sequence_parallel tolerance",
+    "contain_invalid_grad": "optimizer",
+    "ddpm_loss": "model batch * scheduler caption_dropout variance_weight",
+    "encode_images": "pipeline folder cache * resolution aspect_ratios max_sequence_length "
+    "default_caption caption_column encoding skip_bad",
+    "export_pretrained": "model out * dtype max_shard_size",
+    "flow_matching_loss": "model batch * scheduler shift timesteps caption_dropout guidance",
+    "fsdp_wrapper": "model fsdp_config ignored_modules",
+    "global_mean": "total count",
+    "init_distributed": "device",
+    "is_distributed_training": "",
+    "launch": "function * num_processes",
+    "load_sharded": "model_class name_or_folder fsdp_config * subfolder revision dtype lora",
+    "log": "step",
+    "log_to": "folder * trackers",
+    "make_loader": "dataset global_batch_size * seed grad_accumulation sequence_parallel shuffle "
+    "num_workers collate_fn shapes device",
+    "plan_memory": "build_model build_batch * world_size memory lora optimizer sequence_degree "
+    "fsdp_config grad_accumulation",
+    "sample_rand": "batch * stream",
+    "sample_randn": "batch like * stream",
+    "compat.Qwen2ForCausalLM_RingAttn": "config",
+    "compat.apply_seq_parallel_monkey_patch": "seq_algo model",
+    "compat.apply_unsloth_offloaded_gradient_checkpoint_monkey_patch": "",
+    "compat.contain_invalid_grad": "optimizer",
+    "compat.deepspeed_zero_init_disabled_context_manager": "",
+    "compat.import_from_transformers_modules": "pretrained_model_name_or_path file_name "
+    "class_name * trust_remote_code",
+    "compat.is_distributed_training": "",
+    "compat.patch_npu_diffusers_get_1d_rotary_pos_embed": "",
+    "compat.patch_npu_record_stream": "",
+    "compat.prepare_dataloader": "seq_algo dataloader accelerator",
+    "compat.prepare_seq_parallel_inputs": "seq_algo input_ids position_ids target_ids rank "
+    "world_size device",
+    "compat.remove_excess_checkpoints": "save_directory checkpoints_total_limit checkpoint_prefix"
+    " is_main_process",
+}
+MAGICS = {
+    "dist_init": "-n --num-processes --device --devices --share-devices --nodes --address",
+    "distributed": "-n --num-processes --ranks --background",
+    "rank": "--background",
+    "dist_push": "",
+    "dist_pull": "--rank --all",
+    "dist_status": "",
+    "dist_wait": "",
+    "dist_interrupt": "",
+    "dist_reset": "",
+    "dist_shutdown": "",
+    "dist_metrics": "--clear",
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_released_call_still_binds(name):
+    home, path = (
+        (compat, name.split(".")[1:]) if "compat." in name else (dtrain_nb, name.split("."))
+    )
+    assert path[0] in home.__all__
+    parameters = inspect.signature(reduce(getattr, path, home)).parameters
+    by_place, _, by_keyword = (part.split() for part in CALLS[name].partition("*"))
+    placed = [p.name for p in parameters.values() if p.kind < p.VAR_POSITIONAL and p.name != "self"]
+    assert placed[: len(by_place)] == by_place
+    assert set(by_keyword) <= parameters.keys()
+    required = {p.name for p in parameters.values() if p.default is p.empty}
+    starred = {p.name for p in parameters.values() if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    assert required - starred <= {"self", *by_place, *by_keyword}
+
+
+def test_released_magics_keep_their_options():
+    for magic, options in MAGICS.items():
+        assert set(options.split()) <= set(re.findall(r"-[\w-]+", PARSERS[magic].format_help()))
+
+
+def test_errors_keep_their_bases():
+    for error in dtrain_nb.RankError, dtrain_nb.ConfigError, dtrain_nb.CheckpointError:
+        assert issubclass(error, dtrain_nb.DtrainError)
+    assert issubclass(dtrain_nb.ConfigError, ValueError)
+
+
+def test_the_reference_lists_every_public_name():
+    page = json.loads((Path(__file__).parents[1] / "nbs/guide/reference.ipynb").read_text("utf-8"))
+    text = "".join(line for cell in page["cells"] for line in cell["source"])
+    assert set(re.findall(r"\[`(\w+)`\]", text)) == {*dtrain_nb.__all__, *compat.__all__}
