@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from .messages import GroupKey, Ledger, Tally
 from ..runtime import backends
+from ..runtime.launching import patient_threads
 
 # %% ../../nbs/api/pool/groups.ipynb #eeb9ea3f
 def _open_sockets() -> set[tuple[int, int]]:
@@ -95,9 +96,10 @@ class Groups:
         setattr(dist.ProcessGroup, method, functools.wraps(original)(noticed))
 
     @contextmanager
-    def _connecting(self, name: str) -> Iterator[None]:
+    def _connecting(self, name: str, backend: str) -> Iterator[None]:
         before = _open_sockets()
-        yield
+        with patient_threads(backend):
+            yield
         self._sockets[name] = _open_sockets() - before
 
     def _create(
@@ -105,7 +107,7 @@ class Groups:
     ) -> Any:
         if dist.is_initialized() and dist.get_rank() in members and re.search("gloo|nccl", kind):
             self._meet(name, members, store)
-        with self._connecting(name):
+        with self._connecting(name, kind):
             group, group_store = create()
         if isinstance(group, dist.ProcessGroup):  # on its members
             backends.connect_now(group)
@@ -153,7 +155,7 @@ class Groups:
                 dist.destroy_process_group(mine[key])
             renewal = backends.Renewal(generation)
             for key in filter(mine.__contains__, order):
-                with self._connecting(key[0]):
+                with self._connecting(key[0], dist.get_backend(mine[key])):
                     renewal.renew(mine[key])
                 del self._pairwise[key[0]]
                 for way in "send", "recv":

@@ -21,7 +21,7 @@ from dtrain_nb.runtime.devices import (
     find_device_kind,
 )
 from .errors import ConfigError
-from .launching import loopback_interface
+from .launching import loopback_interface, patient_threads
 from .npu import prepare_device
 
 # %% ../../nbs/api/runtime/world.ipynb #d38391d3
@@ -109,7 +109,8 @@ def _create_group(kind: str) -> None:
     os.environ.update(_slurm_variables())
     select_device(kind)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        dist.init_process_group(BACKENDS[kind])
+        with patient_threads(BACKENDS[kind]):
+            dist.init_process_group(BACKENDS[kind])
     else:
         # gloo opens a port even for one rank.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())

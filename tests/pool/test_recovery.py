@@ -1,5 +1,8 @@
 """A mistake costs one cell: groups, models and gradients are right afterwards."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from dtrain_nb import Pool, RankError
@@ -131,6 +134,16 @@ def test_hidden_or_lopsided_gradients_are_cleared(pools, capsys, code):
     fail(pool, code)
     assert "gradients were cleared" in capsys.readouterr().err
     pool.run("check_step()")
+
+
+def test_gloos_threads_wait_their_turn_also_after_a_repair(pools):
+    def policies():
+        names = {int(t.name): (t / "comm").read_text() for t in Path("/proc/self/task").iterdir()}
+        gloo = {os.sched_getscheduler(thread) for thread, name in names.items() if "gloo" in name}
+        return gloo, os.sched_getscheduler(0)
+
+    fail(pools(2), "assert rank; dist.barrier()")
+    assert pools(2).call(policies) == [({os.SCHED_BATCH}, os.sched_getscheduler(0))] * 2
 
 
 def test_a_scripts_last_line_leaves_the_ranks_usable(pools):
@@ -280,7 +293,7 @@ assert ckpt.resume() == 1 and (saved["weights"] == rank).all()
 """)
 
 
-def test_other_internals_mean_a_fallback_or_an_announced_restart(capsys):
+def test_other_internals_mean_a_fallback_or_an_announced_restart(capsys, no_preload):
     with Pool(2, "cpu") as pool:
         set_up(pool, "fsdp")
         pool.run("from dtrain_nb.runtime import backends")
