@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from .names import module_state, some
 from .pretrained import Plan, plan_export, write_export
 from .recipes import recipe_of
 from .tensors import check_storable, describe
 from ..runtime.errors import ConfigError
+from ..runtime.shards import whole_tensor
 from ..runtime.together import together
 from ..runtime.world import current_world
 
@@ -43,10 +43,7 @@ def _weights(model: Any) -> tuple[nn.Module, dict[str, Any]]:
 def _gather(weights: Mapping[str, torch.Tensor], plan: Plan, rank: int) -> Iterator[torch.Tensor]:
     """Each tensor of `plan` in turn, whole, and on rank 0 in host memory. A collective."""
     for key, dtype in plan.sources():
-        tensor = weights[key].detach()
-        if isinstance(tensor, DTensor):  # offloaded shards must go back to the mesh's device
-            tensor = tensor.to(tensor.device_mesh.device_type)
-            tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        tensor = whole_tensor(weights[key])
         yield tensor.cpu().to(dtype) if rank == 0 else tensor
 
 

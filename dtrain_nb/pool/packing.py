@@ -221,7 +221,9 @@ def pack_for_kernel(value: Any, gather: bool) -> Packed:
         if is_a(item, "torch.distributed.tensor", "DTensor"):
             if not gather:
                 raise ShardedValue
-            return _reduce_tensor(_whole(item), keep_device=False)
+            from dtrain_nb.runtime.shards import whole_tensor
+
+            return _reduce_tensor(whole_tensor(item), keep_device=False)
         if _is_plain_tensor(item):
             return _reduce_tensor(item, keep_device=False)
         if is_a(item, "torch", "Tensor") and item.device.type not in ("cpu", "meta"):
@@ -231,9 +233,3 @@ def pack_for_kernel(value: Any, gather: bool) -> Packed:
     packer = _Packer(special)
     packer.dump((value, {}))
     return Packed(packer.file.getvalue(), packer.buffers)
-
-
-def _whole(sharded: Any) -> Any:
-    # An offloaded shard lies on the CPU, where the mesh's backend can't reach it.
-    whole = sharded.detach().to(sharded.device_mesh.device_type).full_tensor()
-    return whole.wait() if hasattr(whole, "wait") else whole

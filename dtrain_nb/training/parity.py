@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from ..attention.parallel import SequenceParallel
 from ..models.registry import adapt_to_device
 from ..runtime.errors import ConfigError
+from ..runtime.shards import whole_tensor
 from ..runtime.together import gather_objects, together
 from ..runtime.world import init_distributed
 from ..sharding.config import FSDPConfig
@@ -71,7 +72,7 @@ def _relative_errors(
     errors = {}
     for name, parameter in trainable_parameters(model).items():
         grad, reference = parameter.grad, expected[name].double()
-        whole = grad.full_tensor() if isinstance(grad, DTensor) else grad
+        whole = None if grad is None else whole_tensor(grad)
         found = torch.zeros_like(reference) if whole is None else whole.cpu().double() * factor
         size = max(reference.norm().item(), floor * typical * math.sqrt(reference.numel()))
         error = (found - reference).norm().item() / size

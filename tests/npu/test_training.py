@@ -157,11 +157,13 @@ def test_loading_and_exporting(npus, tmp_path):
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_check_parity(npus):
+@pytest.mark.parametrize("cpu_offload", [False, True])
+def test_check_parity(npus, cpu_offload):
     def run():
         build, batch = (lambda: tiny.build("qwen_image")), tiny.batch("qwen_image", 4)
         before = torch.npu.calls["complex"]
-        report = dt.check_parity(build, batch, dt.flow_matching_loss)
+        config = dt.FSDPConfig(**FP32, cpu_offload=cpu_offload)
+        report = dt.check_parity(build, batch, dt.flow_matching_loss, config)
         return report.ok, torch.npu.calls["complex"] - before
 
     assert npus.call(run) == [(True, 0)] * 2
