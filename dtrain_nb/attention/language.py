@@ -112,7 +112,12 @@ class Routing:
         if self.config._attn_implementation != IMPLEMENTATION:
             refuse("another attention implementation", "Call sp.apply(model) after setting one.")
         self.last_position = inputs["sequence_shard"].last_position
-        return forward(**{**inputs, "use_cache": False})
+        try:
+            return forward(**{**inputs, "use_cache": False})
+        except AttributeError as error:
+            if isinstance(error.obj, MaskRule):
+                refuse("a model that reworks its attention mask")
+            raise
 
     def remove(self) -> None:
         if self.config._attn_implementation == IMPLEMENTATION:

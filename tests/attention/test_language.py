@@ -271,6 +271,7 @@ LLAMA4_WITHOUT_CHUNKS = {"no_rope_layers": [0, 0], "num_local_experts": 2}
         ("Llama4", LLAMA4_WITHOUT_CHUNKS, "attn_temperature_tuning"),
         ("Bloom", {}, "attention interface"),
         ("OPT", {}, "positions that it works out"),
+        ("Doge", {}, "reworks its attention mask"),
     ],
 )
 def test_what_cannot_be_exact_is_refused_by_name(prefix, options, message):
