@@ -7,7 +7,7 @@ __all__ = ['Form', 'adapter_form']
 
 # %% ../../nbs/api/checkpoint/adapters.ipynb #8b1ac8ab
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,13 +53,24 @@ def _only_adapter(recipe: Recipe) -> tuple[str, dict[str, Any]]:
     return adapter, config
 
 
-def adapter_form(recipe: Recipe, keys: Iterable[str]) -> Form:
+def _resized(recipe: Recipe, keys: Collection[str]) -> list[str]:
+    resized: list[str] = recipe.get("resized", [])
+    if absent := [key for key in resized if key not in keys]:
+        raise ConfigError(
+            f"The vocabulary was resized, so the adapter needs {some(absent)}, and this checkpoint "
+            "holds only trainable parameters. Resume it into the model, and call export_pretrained."
+        )
+    return resized
+
+
+def adapter_form(recipe: Recipe, keys: Collection[str]) -> Form:
     """The form of the adapter of a model whose state dict has these `keys`."""
     adapter, config = _only_adapter(recipe)
     component = recipe["component"]
     names = {key: name for key in keys if (name := _stored_name(key, adapter))}
     if config.get("bias", "none") != "none" and not component:
         names |= {k: k for k in recipe["trained"] if k.endswith("bias") and k not in names}
+    names |= {key: key for key in _resized(recipe, keys)}
     # A diffusers pipeline refuses a file with anything but LoRA weights.
     lost = [k for k in recipe["trained"] if k not in names or (component and "lora_" not in k)]
     if lost:

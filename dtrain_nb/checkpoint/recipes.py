@@ -117,6 +117,33 @@ def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, set) else str(value)
 
 
+def _published_vocabulary(config: Any) -> int | None:
+    """The size in the config that the model was loaded from, if that is still at hand."""
+    try:
+        published = config.get_config_dict(config.name_or_path, local_files_only=True)[0]
+    except (OSError, ValueError):
+        return None
+    size: int | None = published.get("vocab_size")
+    return size
+
+
+def _resized(model: Any) -> list[str]:
+    """The frozen weights that a resized vocabulary has added rows to, which no base model has."""
+    config: Any = getattr(model, "config", None)
+    if not (getattr(config, "name_or_path", None) and hasattr(config, "vocab_size")):
+        return []
+    if _published_vocabulary(config) in (None, config.vocab_size):
+        return []
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return [
+        clean_name(name)
+        for path, layer in model.named_modules()
+        if layer in layers and not hasattr(layer, "modules_to_save")
+        for name, _ in layer.named_parameters(path)
+        if "lora_" not in name
+    ]
+
+
 def _adapters(model: Any) -> Recipe:
     """The note for a model that carries peft adapters."""
     layers = [part for part in model.modules() if hasattr(part, "adapter_layer_names")]
@@ -129,6 +156,7 @@ def _adapters(model: Any) -> Recipe:
         "adapters": json.loads(json.dumps(configs, default=_plain)),
         "component": component,
         "trained": [clean_name(name) for name, p in model.named_parameters() if p.requires_grad],
+        "resized": _resized(model),
     }
 
 

@@ -23,6 +23,7 @@ from dtrain_nb import (
     export_pretrained,
     fsdp_wrapper,
 )
+from dtrain_nb.cli.main import main
 from tests import tiny
 from tests.checkpoint.helpers import assert_same, contents, dtrain, flip, job, names_in, train
 
@@ -185,6 +186,27 @@ def test_a_sharded_lora_loads_in_a_pipeline_and_in_transformers(pools, tmp_path)
     llama.load_adapter(str(tmp_path / "llama"))
     for name, model in [("flux", pipeline.transformer), ("llama", llama)]:
         torch.testing.assert_close(output(model, name), output(with_lora(name, "inject"), name))
+
+
+@pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_a_lora_file_carries_the_rows_of_a_resized_vocabulary(tmp_path, capsys, options):
+    def resized(seed):
+        base = tiny.model_class("llama").from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)
+        base.resize_token_embeddings(base.config.vocab_size + 3, mean_resizing=False)
+        return base
+
+    tiny.build("llama").save_pretrained(tmp_path / "base")
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
+    model = get_peft_model(resized(0), config)
+    export_pretrained(model, tmp_path / "adapter")
+    loaded = PeftModel.from_pretrained(resized(1), tmp_path / "adapter")
+    ids = torch.arange(model.config.vocab_size)[None, -8:]
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
+
+    Checkpointer(tmp_path / "run", {"model": model}, trainable_only=True).save(1, blocking=True)
+    assert main(["checkpoint", "export", str(tmp_path / "run"), str(tmp_path / "cli")]) == 1
+    assert "vocabulary was resized" in capsys.readouterr().err
 
 
 def test_a_lora_file_that_would_drop_trained_weights_is_refused(tmp_path):
