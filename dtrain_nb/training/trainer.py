@@ -168,21 +168,26 @@ class Trainer:
 
     def _run(self, steps: int, inbox: events.Inbox) -> set[str]:
         """The loop. It returns the requests of its last step."""
-        with_callbacks, asked = self._begin(steps), set[str]()
+        with_callbacks, asked, untried = self._begin(steps), set[str](), True
         while self.step < steps and not asked & {"stop", "terminate"}:
             asked = self._take_step(steps, inbox)
+            due = self.save_every is not None and self.step % self.save_every == 0
             if with_callbacks:
-                asked |= self._call_back(inbox, hurry="terminate" in asked)
-            if "save" in asked or (self.save_every and self.step % self.save_every == 0):
+                # SIGKILL may come before they end. And sampling often first runs, and fails,
+                # at the step of the first save.
+                at_risk = "terminate" in asked or (due and untried)
+                asked |= self._call_back(inbox, save_first=at_risk)
+                untried &= not due
+            if due or "save" in asked:
                 self._save_if_new()
             if "save" in asked:
                 say(f"Saving step {self.step}.")
         self._clear_gradients()
         return asked
 
-    def _call_back(self, inbox: events.Inbox, hurry: bool) -> set[str]:
+    def _call_back(self, inbox: events.Inbox, save_first: bool) -> set[str]:
         """Run the callbacks, and return the requests that came meanwhile."""
-        if hurry and self.checkpointer is not None:  # SIGKILL may come before they end
+        if save_first and self.checkpointer is not None:
             self.save()
             self.checkpointer.wait()
             self._progress.saved = None

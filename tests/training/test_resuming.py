@@ -152,9 +152,25 @@ def test_a_save_follows_the_callbacks_and_can_be_made_after_one_fails(tmp_path):
     trainer.checkpointer.wait()
     trainer = toy.trainer(toy.net(), **options)
     assert trainer.step == 1
+    trainer.save_every = None
     with pytest.raises(ZeroDivisionError):
         trainer.fit(2)
     assert drawn[2] == drawn[1] != drawn[0]
     trainer.save()
     trainer.checkpointer.wait()
     assert trainer.checkpointer.steps() == [1, 2]
+
+
+def test_a_callback_that_fails_at_the_first_save_leaves_that_checkpoint(pools, tmp_path):
+    def sample(trainer):
+        assert trainer.step < 2 or dist.get_rank() == 0, "out of memory"
+
+    def run(steps, *callbacks):
+        trainer = toy.trainer(checkpoint_dir=tmp_path, save_every=2, callbacks=callbacks)
+        return trainer.step, trainer.fit(steps)["loss"]
+
+    with pytest.raises(RankError, match="out of memory"):
+        pools(2).call(run, 3, sample)
+    resumed_at, losses = pools(2).call(run, 3)[0]
+    assert resumed_at == 2
+    assert losses == pytest.approx(toy.trainer(toy.net()).fit(3)["loss"], rel=1e-5)
