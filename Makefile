@@ -15,6 +15,7 @@ test: lint notebooks pytest  ## Every check
 
 # Tests run many processes at once, whose idle threads would spin on each other's cores.
 notebooks pytest: export OMP_NUM_THREADS = 1
+notebooks pytest: export PYTHONPATH := $(abspath tools/startup)$(PYTHONPATH:%=:%)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

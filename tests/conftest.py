@@ -1,9 +1,11 @@
 import gc
 
+import diffusers.models.transformers  # noqa: F401  (pools then import it once for all their ranks)
 import pytest
 import torch
 
 from dtrain_nb import Pool
+from dtrain_nb.pool import crew
 
 # These have the slowest files. They go first, so that no worker is left to finish one alone.
 SLOW_FOLDERS = ("cli", "npu", "pool")
@@ -16,6 +18,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def no_preload(monkeypatch):
+    """New pools leave out the model libraries that this process has, and start much sooner."""
+    monkeypatch.setattr(crew, "_WORTH_PRELOADING", ())
 
 
 @pytest.fixture(scope="session")

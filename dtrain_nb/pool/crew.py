@@ -29,7 +29,8 @@ from ..runtime.errors import ConfigError, DtrainError, RankError
 # If the kernel uses these, the ranks will: the supervisor then imports them once for all.
 _WORTH_PRELOADING = (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
-    *("diffusers.models.modeling_utils", "transformers.modeling_utils", "peft"),
+    *("diffusers.models.modeling_utils", "diffusers.models.transformers"),
+    *("transformers.modeling_utils", "peft"),
 )
 
 # %% ../../nbs/api/pool/crew.ipynb #1ee760e6

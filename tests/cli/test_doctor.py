@@ -5,7 +5,7 @@ from dtrain_nb.cli.main import main
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_doctor_reports_versions_devices_and_each_collective(capsys, device):
+def test_doctor_reports_versions_devices_and_each_collective(capsys, no_preload, device):
     assert main(["doctor", "-n", "3", "--device", device, "--share-devices"]) == 0
     report = capsys.readouterr().out
     assert all(f"{name:<18}ok" in report for name in doctor.COLLECTIVES)

@@ -1,7 +1,6 @@
 import os
 from pathlib import Path
 
-import diffusers.models.modeling_utils  # noqa: F401  (the pool then preloads it)
 import pytest
 
 from dtrain_nb import Pool

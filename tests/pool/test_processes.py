@@ -49,7 +49,7 @@ def test_no_process_outlives_a_killed_kernel_and_no_other_is_touched(tmp_path):
     bystander.communicate(b"\n")
 
 
-def test_a_pool_listens_only_on_loopback_and_in_a_private_folder(monkeypatch):
+def test_a_pool_listens_only_on_loopback_and_in_a_private_folder(monkeypatch, no_preload):
     modes, start = [], guard.Guard.__init__
 
     def noting(self, spec):
@@ -84,7 +84,7 @@ def test_a_pool_listens_only_on_loopback_and_in_a_private_folder(monkeypatch):
         pool.run("pass")
 
 
-def test_closing_flushes_files_and_waits_for_exit_hooks(tmp_path):
+def test_closing_flushes_files_and_waits_for_exit_hooks(tmp_path, no_preload):
     with Pool(1, "cpu") as pool:
         pool.run(f"""
 import time
@@ -97,7 +97,7 @@ before_exit.add(slow_save)
     assert (tmp_path / "notes").read_text() == "buffered and saved"
 
 
-def test_a_death_between_cells_is_announced(capsys):
+def test_a_death_between_cells_is_announced(capsys, no_preload):
     with Pool(1, "cpu") as pool:
         os.kill(pool.call(os.getpid)[0], signal.SIGTERM)
         eventually(lambda: pool.status()[0].state == "ended")

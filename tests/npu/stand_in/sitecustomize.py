@@ -1,6 +1,7 @@
 """Makes the stand-in look installed, also to a process that is later given another `sys.path`."""
 
 import os
+import runpy
 import sys
 from importlib.machinery import PathFinder
 from importlib.metadata import Distribution
@@ -27,3 +28,5 @@ class StandIn(Distribution):
 
 
 sys.meta_path.insert(0, StandIn())
+# Python runs only the first file of this name.
+runpy.run_path(os.path.join(os.path.dirname(__file__), "../../../tools/startup/sitecustomize.py"))
