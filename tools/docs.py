@@ -52,8 +52,7 @@ def main() -> str | None:
         return NO_QUARTO
     os.environ["PYTHONPATH"] = str(ROOT)  # for tools/pages.py
     os.chdir(ROOT)
-    if "--readme" not in sys.argv:
-        subprocess.run(["nbdev-docs"], check=True)
+    subprocess.run(["nbdev-docs"], check=True)
     write_readme()
     broken = list(broken_links())
     return "\n".join(["Broken links:", *broken]) if broken else None
