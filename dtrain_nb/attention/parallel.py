@@ -24,7 +24,7 @@ from ..models.family import stock_names, unwrap
 from ..models.registry import adapt_to_device, families, family_of
 from ..runtime.errors import ConfigError
 from ..runtime.together import gather_objects, together
-from ..runtime.world import current_world, init_distributed, is_distributed_training
+from ..runtime.world import current_world, launched_world
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +43,7 @@ class SequenceParallel:
     def __init__(
         self, algo: str = "auto", *, degree: int | None = None, ulysses_degree: int | None = None
     ) -> None:
-        world = init_distributed() if is_distributed_training() else current_world()
+        world = launched_world()
         self.degree = checked_degree(algo, degree, ulysses_degree, world.size)
         self.algo, self.ulysses_degree = algo, ulysses_degree
         # The labelled tokens of the latest `shard`: on this rank, and in the world.

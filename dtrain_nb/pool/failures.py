@@ -26,7 +26,7 @@ def tracebacks(failures: dict[int, Failure]) -> str:
 
 def rank_error(failures: dict[int, Failure]) -> RankError:
     """The error to raise, leaving out failures that only follow from another's."""
-    own = {rank: f for rank, f in failures.items() if not (f.is_echo or f.in_backend)} or failures
+    own = {rank: f for rank, f in failures.items() if f.is_own} or failures
     first = min(own)
     alike = [rank for rank, failure in own.items() if failure.summary == own[first].summary]
     return RankError(

@@ -169,8 +169,7 @@ class Job:
                 self._notify(notice)
 
     def _cause_is_known(self) -> bool:
-        own = (not (f.is_echo or f.in_backend) for f in self._failures().values())
-        return not self._busy() or any(own)
+        return not self._busy() or any(f.is_own for f in self._failures().values())
 
     def _warn_unmatched(self, ledgers: list[Ledger]) -> None:
         found = [f"{name_ranks(w.waiting)} started {w.what}" for w in waits(ledgers)]

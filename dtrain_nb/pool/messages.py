@@ -65,6 +65,11 @@ class Failure:
     is_echo: bool = False  # raised only because another rank failed
     in_backend: bool = False  # raised by gloo, NCCL or HCCL, whose connections may now be unusable
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the cause lies on this rank, and not in another's failure."""
+        return not (self.is_echo or self.in_backend)
+
 
 @dataclass
 class Outcome:

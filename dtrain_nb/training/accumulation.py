@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..attention.parallel import SequenceParallel
+from ..models.causal_lm import IGNORED
 from ..runtime.errors import ConfigError
 from ..runtime.together import gather_objects
 from ..runtime.world import current_world
@@ -98,7 +99,7 @@ def warn_of_hidden_counts(batches: list[Batch]) -> None:
     """Warn if a loss without a count is likely to be a mean over uneven tokens. A collective."""
     labels = [batch.get("labels") for batch in batches if "input_ids" in batch]
     tables = [rows for rows in labels if isinstance(rows, torch.Tensor) and rows.ndim == 2]
-    mine = {count for rows in tables for count in (rows != -100).sum(1).tolist()}
+    mine = {count for rows in tables for count in (rows != IGNORED).sum(1).tolist()}
     if len(set().union(*gather_objects(mine))) > 1 and current_world().rank == 0:
         warnings.warn(
             "Rows differ in their numbers of labelled tokens, but loss_fn gives no count. If it is "

@@ -18,28 +18,24 @@ from ..models.diffusion import DiffusionFamily, Tensors
 from ..models.registry import families
 from ..runtime.errors import ConfigError
 from .fingerprints import digest, fingerprint
+from .modules import evaluating
 
 # %% ../../nbs/api/training/encoders.ipynb #0eef06e4
 @contextmanager
 def running(models: list[Any], device: torch.device) -> Iterator[None]:
     """Have `models` ready to encode on `device`, and put them back as they were."""
-    modes = [(module, module.training) for model in models for module in model.modules()]
     # A model with one of accelerate's offload hooks moves by itself.
     visiting = [
         m for m in models if m.device.type == "cpu" != device.type and not hasattr(m, "_hf_hook")
     ]
     try:
-        for model in models:
-            model.eval()
         for model in visiting:
             model.to(device)
-        with torch.no_grad():
+        with evaluating(nn.ModuleList(models)):
             yield
     finally:
         for model in visiting:
             model.to("cpu")
-        for module, mode in modes:
-            module.training = mode
 
 # %% ../../nbs/api/training/encoders.ipynb #8e82bc02
 def _pipeline_family(pipeline: Any) -> DiffusionFamily:

@@ -17,7 +17,7 @@ from xxhash import xxh3_128_hexdigest
 
 from ..runtime.errors import ConfigError
 from ..runtime.together import gather_objects, say, together
-from ..runtime.world import current_world, init_distributed, is_distributed_training
+from ..runtime.world import current_world, launched_world
 from .captions import read_captions
 from .encoders import Encoders, running
 from .fingerprints import digest
@@ -150,8 +150,7 @@ def encode_images(
     `resolution` and `max_sequence_length` default to the pipeline's. Unreadable pictures and
     missing captions are a `ConfigError` that lists them all, unless `skip_bad` leaves them out.
     """
-    if is_distributed_training():
-        init_distributed()
+    launched_world()
     folder, cache = Path(folder).expanduser(), Path(cache).expanduser().absolute()
     findings = Findings()
     with together():

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 from ..runtime.devices import is_accelerator
 from ..runtime.errors import ConfigError, whole_number
 from ..runtime.together import gather_objects, together
-from ..runtime.world import current_world, init_distributed, is_distributed_training
+from ..runtime.world import current_world, launched_world
 from .order import Schedule
 from .reading import Reader, Step, read_ahead
 from dtrain_nb.training.samples import (
@@ -181,7 +181,7 @@ def make_loader(
     equal keys share a micro-batch. Batches arrive on `device`, by default the rank's.
     Call it on every rank, with the same arguments.
     """
-    world = init_distributed() if is_distributed_training() else current_world()
+    world = launched_world()
     with together():
         check_dataset(dataset)
         options = {

@@ -172,7 +172,7 @@ def check_parity(
     """
     world, sp = init_distributed(), sequence_parallel
     config = fsdp_config or FSDPConfig(mixed_precision_dtype=None)
-    exact = config.mixed_precision_dtype in (None, torch.float32)
+    exact = config.mixed_precision_dtype is None
     with together():
         rows = _count_rows(batch)
         batch = to_device({"sample_seed": torch.arange(rows), **batch}, world.device)

@@ -18,9 +18,8 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ..runtime.errors import ConfigError
-from ..runtime.together import gather_objects, together
-from ..runtime.world import current_world
 from .order import Indices
+from .rounds import deal
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
 Shapes = Sequence[Any] | Callable[[Any], Any]
@@ -145,11 +144,8 @@ def _hashable(key: Any) -> Any:
 
 
 def _read_keys(dataset: Any, indices: range, key_of: Callable[[Any], Any]) -> list[Any]:
-    world = current_world()
-    with together(), random_state_kept():
-        mine = [_hashable(key_of(dataset[index])) for index in indices[world.rank :: world.size]]
-    parts = gather_objects(mine)
-    return [parts[n % world.size][n // world.size] for n in range(len(indices))]
+    with random_state_kept():
+        return deal(indices, lambda mine: [_hashable(key_of(dataset[index])) for index in mine])
 
 # %% ../../nbs/api/training/samples.ipynb #949a29fd
 def shape_groups(dataset: Any, shapes: Shapes | None, padded: bool) -> Indices:
