@@ -4487,6 +4487,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'dtrain_nb/runtime/npu.py'),
                                        'dtrain_nb.runtime.npu.prepare_device': ( 'api/runtime/npu.html#prepare_device',
                                                                                  'dtrain_nb/runtime/npu.py')},
+            'dtrain_nb.runtime.paths': { 'dtrain_nb.runtime.paths.local_path': ( 'api/runtime/paths.html#local_path',
+                                                                                 'dtrain_nb/runtime/paths.py')},
             'dtrain_nb.runtime.tables': { 'dtrain_nb.runtime.tables.html_table': ( 'api/runtime/tables.html#html_table',
                                                                                    'dtrain_nb/runtime/tables.py'),
                                           'dtrain_nb.runtime.tables.text_table': ( 'api/runtime/tables.html#text_table',

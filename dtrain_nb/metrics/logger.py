@@ -29,6 +29,7 @@ from .values import LoggedValues, Sample, Video
 from ..runtime import events
 from ..runtime.devices import memory_in_use, memory_peak, memory_total
 from ..runtime.errors import ConfigError
+from ..runtime.paths import local_path
 from ..runtime.world import current_world
 
 # %% ../../nbs/api/metrics/logger.ipynb #beb73380
@@ -233,7 +234,7 @@ def log_to(
 
     Trackers get the values of rank 0. Call it on every rank; it replaces the last choice.
     """
-    path = None if folder is None else Path(folder).expanduser().absolute()
+    path = None if folder is None else local_path("folder", folder).absolute()
     trackers = [trackers] if isinstance(trackers, str) else list(trackers)
     for tracker in trackers:
         check_tracker(tracker, path)

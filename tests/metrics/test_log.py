@@ -137,6 +137,9 @@ def test_a_bad_choice_keeps_the_old_one():
     Path("taken").write_text("")
     with pytest.raises(ConfigError, match="Can't log to"):
         logger.log_to("taken")
+    with pytest.raises(ConfigError, match="is a URL"):
+        logger.log_to("s3://bucket/logs")
+    assert not Path("s3:").exists()
     with pytest.raises(ConfigError, match="Did you mean 'tensorboard'"):
         logger.log_to("other", trackers="tensorbord")
     with pytest.raises(ConfigError, match="needs a folder"):
