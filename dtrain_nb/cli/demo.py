@@ -14,7 +14,8 @@ from typing import Any
 
 import dtrain_nb
 from ..pool.transport.listener import private_folder
-from ..runtime.errors import DtrainError, require
+from ..runtime.errors import ConfigError, DtrainError, require
+from ..runtime.paths import local_path
 
 # %% ../../nbs/api/cli/demo.ipynb #4f3056f9
 def quickstart_path() -> Path:
@@ -45,6 +46,17 @@ def execute(notebook: Any, folder: Path, **options: Any) -> None:
         shutil.rmtree(sockets)
 
 # %% ../../nbs/api/cli/demo.ipynb #75938986
+def _require_no_loss(report: Path, samples: Path) -> None:
+    text = report.read_bytes() if report.exists() else b""
+    if b'id="Quickstart"' in text and b"dtrain_nb" in text:
+        return
+    for path in report, samples:
+        if path.exists():
+            raise ConfigError(
+                f"{path} exists, and is not from an earlier demo. Choose another folder with --out."
+            )
+
+
 def _run(options: Namespace) -> int:
     packages = {"sklearn": "scikit-learn", "nbconvert": "nbconvert", "ipykernel": "ipykernel"}
     if missing := [package for module, package in packages.items() if not find_spec(module)]:
@@ -53,17 +65,20 @@ def _run(options: Namespace) -> int:
     import nbformat
 
     notebook = nbformat.read(quickstart_path(), as_version=4)
-    folder = Path(options.out).resolve()
+    folder = local_path("--out", options.out).resolve()
+    report, samples = folder / "quickstart.html", folder / "samples.png"
+    _require_no_loss(report, samples)
     folder.mkdir(parents=True, exist_ok=True)
+    # The tutorial only shows its figure, since it may be run in any folder of the user's.
+    notebook.cells.append(nbformat.v4.new_code_cell(f"figure.savefig({samples.name!r}, dpi=120)"))
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
 
     def announce(cell: Any, **_: Any) -> None:
         print(f"Running cell {code.index(cell) + 1} of {len(code)}", flush=True)
 
     execute(notebook, folder, on_cell_execute=announce)
-    report = folder / "quickstart.html"
     report.write_text(nbconvert.HTMLExporter().from_notebook_node(notebook)[0], encoding="utf-8")
-    print(f"Report:  {report}\nSamples: {folder / 'samples.png'}")
+    print(f"Report:  {report}\nSamples: {samples}")
     return 0
 
 
