@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .interop.destination import earlier_export
 from .interop.layouts import dequantized
 from dtrain_nb.checkpoint.interop.pretrained import (
     ExportOptions,
@@ -29,6 +30,7 @@ from .store.tensors import check_storable
 from ..models.weights.lazy import LazyTensor
 from ..runtime.collectives import together
 from ..runtime.errors import ConfigError
+from ..runtime.paths import local_path
 from ..runtime.tensors import whole_tensor
 from ..runtime.world import current_world
 
@@ -77,15 +79,17 @@ def export_pretrained(
     """Write a model as its own library saves it, and return the path. All ranks call this.
 
     A model with a peft LoRA adapter gives the adapter alone. A model of one's own gives
-    `model.safetensors`.
+    `model.safetensors`. It replaces an earlier export in `out`, and nothing else.
     """
     world = current_world()
     with together():
         module, weights = _weights(model)
-        options = ExportOptions(Path(out).expanduser(), dtype, max_shard_size, merge, format)
+        options = ExportOptions(local_path("out", out), dtype, max_shard_size, merge, format)
         plan = _plan(module, weights, options)
         for key in plan.sources():
             check_storable(key, weights[key], world.size)
+        if world.rank == 0:  # to be refused before any work
+            earlier_export(plan.folder, plan.layout)
     tensors, failure = _gather(weights, plan, world.rank), None
     if world.rank == 0:
         try:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.errors import CheckpointError, ConfigError, require
+from ..runtime.paths import local_path
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #7a11c6c6
 def _is_one(path: Path) -> bool:
@@ -125,15 +126,16 @@ def _export(args: argparse.Namespace) -> int:
     if args.base and not args.merge:
         raise ConfigError("--base names the model to merge into. Add --merge, or drop it.")
     options = ExportOptions(
-        args.out,
+        local_path("out", args.out),
         getattr(torch, _DTYPES[args.dtype]) if args.dtype else None,
         int(args.max_shard_size) if args.max_shard_size.isdecimal() else args.max_shard_size,
         args.merge,
         "comfyui" if args.format == "comfyui" else None,
+        args.base,
     )
     reader = _open(args.folder, args.step)
     if args.format == "dcp":
-        export_dcp(reader, args.out)
+        export_dcp(reader, options.out)
     else:
         export_module(reader, options, args.module, args.ema, partial(_open_base, args.base))
     print(f"Exported step {reader.manifest['step']} to {options.path}")
@@ -144,9 +146,10 @@ def _import(args: argparse.Namespace) -> int:
     from dtrain_nb.checkpoint.interop.importing import import_checkpoint
     from dtrain_nb.checkpoint.store.listing import as_text, describe_step
 
-    step = import_checkpoint(args.source, args.folder, args.step)
-    rows = [describe_step(*found) for found in _find(args.folder, step)]
-    print(as_text(f"Imported {args.source} into {args.folder}", rows))
+    folder = local_path("folder", args.folder)
+    step = import_checkpoint(args.source, folder, args.step)
+    rows = [describe_step(*found) for found in _find(folder, step)]
+    print(as_text(f"Imported {args.source} into {folder}", rows))
     return 0
 
 
@@ -190,7 +193,7 @@ def add_parser(subparsers: Any) -> None:
 
     export = add("export", _export, "write a pretrained folder, a LoRA file or torch's DCP form")
     export.add_argument("folder", type=Path, help=where)
-    export.add_argument("out", type=Path, help="the folder to write, or ComfyUI's file")
+    export.add_argument("out", help="the folder to write, or ComfyUI's file")
     export.add_argument("--step", type=_step, help="default: the newest sound one")
     export.add_argument("--module", help="which module, if there are several")
     export.add_argument("--ema", nargs="?", const="", metavar="ENTRY", help="use averaged weights")
@@ -202,5 +205,5 @@ def add_parser(subparsers: Any) -> None:
 
     load = add("import", _import, "convert a DCP folder, or one of accelerate's save_state")
     load.add_argument("source", type=Path, help="the folder to read")
-    load.add_argument("folder", type=Path, help="the folder of checkpoints to add it to")
+    load.add_argument("folder", help="the folder of checkpoints to add it to")
     load.add_argument("--step", type=_step, help="default: the optimizer's count of steps")

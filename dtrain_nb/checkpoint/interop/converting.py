@@ -16,13 +16,19 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.planner import WriteItem
 
+from .destination import earlier_export
 from .layouts import dequantized
-from .pretrained import ExportOptions, plan_export, write_export
+from dtrain_nb.checkpoint.interop.pretrained import (
+    ExportOptions,
+    new_draft,
+    plan_export,
+    write_export,
+)
 from .recipes import Recipe
 from ..load.reader import Reader
 from ..load.restoring import items_of, tensor_name
 from ..progress import Progress
-from ..store.folder import new_token, remove
+from ..store.folder import remove
 from ..store.manifest import RNG_ENTRY, size_of
 from ..store.names import some
 from dtrain_nb.checkpoint.store.tensors import (
@@ -162,6 +168,7 @@ def export_module(
             record["frozen"], lambda key: key if key.endswith(STORED) else base.stored(key) or key
         )
     plan = plan_export(recipe, dequantized(weights, record["quantized"]), options)
+    earlier_export(plan.folder, plan.layout)  # to be refused before any work
     supplied = (reader.whole(names[k]) if k in names else base.fetch(k) for k in plan.sources())
     write_export(plan, supplied)
 
@@ -210,7 +217,7 @@ def export_dcp(reader: Reader, out: Path) -> None:
         e: decode(reader.tree(e), placeholder) for e in reader.manifest["entries"] if e != RNG_ENTRY
     }
     state |= {entry: _without_entry(state[entry]) for entry in _entries(reader, "optimizer")}
-    draft = out.resolve().with_name(f".exporting-{new_token()}")
+    draft = new_draft(out.resolve().parent)
     # With one file for all tensors, the writer would keep them all until the end.
     writer = dcp.FileSystemWriter(draft, single_file_per_rank=False, per_thread_copy_ahead=0)
     total = sum(size_of(reader.spec(name)) for name in names.values())
