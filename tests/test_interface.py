@@ -59,7 +59,8 @@ CALLS = {
     "ddpm_loss": "model batch * scheduler caption_dropout variance_weight",
     "encode_images": "pipeline folder cache * resolution aspect_ratios max_sequence_length "
     "default_caption caption_column encoding skip_bad sources masks",
-    "encode_text": "tokenizer source cache * max_length pack train_on column encoding skip_bad",
+    "encode_text": "tokenizer source cache * max_length pack train_on column ignore encoding "
+    "skip_bad",
     "encode_videos": "pipeline folder cache * frames fps resolution masks",
     "export_pretrained": "model out * dtype max_shard_size merge format",
     "flow_matching_loss": "model batch * scheduler shift timesteps caption_dropout guidance "

@@ -18,64 +18,83 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset
+from xxhash import xxh3_64_hexdigest
 
 from .documents import Document
 from .report import Report
 from .sources import import_datasets
+from ..work_sharing import write_whole
 from ...models.causal_lm import IGNORED
-from ...runtime.errors import ConfigError
+from ...runtime.errors import ConfigError, DtrainError, require
 
 Rows = list[list[Document]]
 
-# %% ../../../nbs/api/data/text/dataset.ipynb #9e67a69d
+# %% ../../../nbs/api/data/text/dataset.ipynb #2f064a12
 class Part(NamedTuple):
-    """A part's Arrow files, and its report."""
+    """A part's Arrow file, and its report."""
 
-    files: list[str]
+    file: str
     report: Report
 
 
-def _records(encode: Callable[[], tuple[Rows, Report]]) -> Iterator[dict[str, Any]]:
-    rows, report = encode()
-    for row in rows:
-        ids = b"".join(document.ids.astype("<i4").tobytes() for document in row)
-        labelled = b"".join(document.labelled.tobytes() for document in row)
+def _checksum(record: dict[str, Any]) -> str:
+    texts = (record["place"] + record["about"]).encode()
+    return xxh3_64_hexdigest(record["ids"] + record["labelled"] + texts)
+
+
+def _records(key: str, rows: Rows, report: Report) -> Iterator[dict[str, Any]]:
+    for number, row in enumerate([*rows, []]):
         about = [(document.place, len(document.ids)) for document in row]
-        yield {"ids": ids, "labelled": labelled, "about": json.dumps(about)}
-    yield {"ids": b"", "labelled": b"", "about": json.dumps(asdict(report))}
+        record = {
+            "place": f"{key}/{number}",
+            "ids": b"".join(document.ids.astype("<i4").tobytes() for document in row),
+            "labelled": b"".join(document.labelled.tobytes() for document in row),
+            "about": json.dumps(about if row else asdict(report)),
+        }
+        yield record | {"checksum": _checksum(record)}
+
+
+def _stored_report(path: Path) -> Report | None:
+    """None if the part is missing or damaged."""
+    arrow, count = require("pyarrow", "encode_text"), 0
+    try:
+        with arrow.memory_map(str(path)) as file:
+            for batch in list(arrow.ipc.open_stream(file)):  # mapped, not copied
+                batch.validate(full=True)
+                for record in batch.to_pylist():
+                    in_place = record["place"] == f"{path.stem}/{count}"
+                    if not in_place or record["checksum"] != _checksum(record):
+                        return None
+                    if not record["ids"]:
+                        return Report(**json.loads(record["about"]))
+                    count += 1
+    except (OSError, KeyError, TypeError, ValueError, MemoryError, arrow.ArrowException):
+        return None
+    return None
 
 
 def cached_part(cache: Path, key: str, encode: Callable[[], tuple[Rows, Report]]) -> Part:
-    """The part that `cache` holds under `key`. If there is none yet, `encode` makes it."""
-    datasets = import_datasets()
-    bars = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()  # there would be one for each part, on each rank
-    try:
-        records = datasets.Dataset.from_generator(
-            lambda: _records(encode), cache_dir=str(cache), fingerprint=key, writer_batch_size=100
-        )
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"The cache {cache} can't be used: {error}. Delete it, or choose another folder."
-        ) from None
-    finally:
-        if bars:
-            datasets.enable_progress_bars()
-    files = [file["filename"] for file in records.cache_files]
-    return Part(files, Report(**json.loads(records[-1]["about"])))
+    """The part that `cache` holds under `key`. If there is no intact one, `encode` makes it."""
+    path = cache / "text" / f"{key}.arrow"
+    report = _stored_report(path)
+    if report is None:
+        rows, report = encode()
+        arrow = require("pyarrow", "encode_text")
+        table = arrow.Table.from_pylist(list(_records(key, rows, report)))
+        stream = arrow.BufferOutputStream()
+        with arrow.ipc.new_stream(stream, table.schema) as writer:
+            writer.write_table(table, max_chunksize=100)
+        write_whole(path, stream.getvalue())
+    return Part(str(path), report)
 
 
 def _open(part: Part) -> Any:
-    datasets = import_datasets()
-    if not all(Path(file).exists() for file in part.files):
+    if not Path(part.file).exists():
         raise ConfigError(
             "This rank can't see the rows that others wrote. "
             "Put the cache on a file system that all machines share."
         )
-    records = datasets.concatenate_datasets([*map(datasets.Dataset.from_file, part.files)])
-    return records.select(range(part.report.rows))
+    return import_datasets().Dataset.from_file(part.file).select(range(part.report.rows))
 
 # %% ../../../nbs/api/data/text/dataset.ipynb #808e54e9
 class Labels(NamedTuple):
@@ -112,6 +131,10 @@ class TextDataset(Dataset[dict[str, Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         record = self._records[int(index)]
+        if record["checksum"] != _checksum(record):
+            raise DtrainError(
+                f"Row {index} of the text cache is damaged. Call encode_text again to renew it."
+            )
         ids = np.frombuffer(record["ids"], "<i4").astype(np.int64)
         labels = np.where(np.frombuffer(record["labelled"], bool), ids, IGNORED)
         positions = np.concatenate([np.arange(n) for _, n in json.loads(record["about"])])

@@ -8,7 +8,8 @@ __all__ = ['MAX_CHAT_CHARACTERS', 'Document', 'Encoder']
 # %% ../../../nbs/api/data/text/documents.ipynb #ce27a0b5
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
+from functools import cached_property
 from itertools import islice, takewhile
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -16,8 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .chat import BadRow, Chat, Span, Template, is_answer
-from .formats import Pair, parse_row
+from .chat import Labeller, Template, turn_tokens
+from .formats import Pair, RowReader
+from .markers import BadRow, Chat, Span, is_answer
+from .quotes import Quotes, Tokens
 from .report import Report
 from .sources import Row
 from ...runtime.errors import ConfigError
@@ -40,10 +43,18 @@ class _Text(NamedTuple):
     plain: bool = False  # it may be cut into rows
     bos: bool = False  # a template writes its own
     eos: bool = False
+    lost_reasoning: bool = False
+    quoted: Tokens | None = None  # a text that quotes an end or role token is tokenized apart
 
 # %% ../../../nbs/api/data/text/documents.ipynb #65c5a284
 _BATCH_CHARACTERS = 2**18
 _BLOCK = re.compile(r".{1,65536}(?:\Z|(?<=\w)(?= \w))|.{1,65536}", re.DOTALL)
+
+
+def _blocks(text: _Text) -> list[str]:
+    if text.quoted:
+        return []
+    return _BLOCK.findall(text.text) if text.plain else [text.text]
 
 
 def _encodings(tokenizer: Any, texts: Iterator[str]) -> Iterator[Any]:
@@ -71,47 +82,79 @@ def _labelled(text: str, offsets: list[Span], answers: list[Span]) -> NDArray[np
 class Encoder:
     """Turns rows into documents of at most `max_length` tokens."""
 
-    def __init__(self, tokenizer: Any, max_length: int, train_on: str, column: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        train_on: str,
+        column: str | None = None,
+        ignore: Set[str] = frozenset(),
+    ) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise ConfigError(
                 f"encode_text needs a fast tokenizer, not a {type(tokenizer).__name__}. "
                 "Pass one from AutoTokenizer.from_pretrained, or a processor's .tokenizer."
             )
-        self.tokenizer, self.template = tokenizer, Template(tokenizer)
-        self.max_length, self.train_on, self.column = max_length, train_on, column
+        self.tokenizer, self.max_length = tokenizer, max_length
+        self.options = [max_length, train_on, column, sorted(ignore)]
+        self._everything = train_on == "all"
+        self._reader = RowReader(column, self._everything, ignore)
+        self._labeller = Labeller(Template(tokenizer))
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._bos = probe.input_ids[: sum(takewhile(bool, probe.special_tokens_mask))]
         self._eos: str = tokenizer.eos_token or ""
         self._special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
 
+    @cached_property
+    def _quotes(self) -> Quotes:
+        return Quotes(self.tokenizer, turn_tokens(self._labeller.template))
+
     def _is_rendered(self, prompt: str) -> bool:
         return prompt.lstrip().startswith(tuple(self._special))
+
+    def _joined(self, place: str, pair: Pair) -> _Text:
+        if len(pair.chat.messages) > 2 or pair.chat.options.keys() & {"tools", "documents"}:
+            raise BadRow(
+                "has a system prompt, tools or documents, but its prompt goes through no chat "
+                "template. Write them into the prompt, or name them in ignore="
+            )
+        completion = pair.completion
+        if not self._is_rendered(pair.prompt):
+            body = completion.rstrip().removesuffix(self._eos)
+            completion = self._quotes.hide(body) + completion[len(body) :]
+        text = pair.prompt + completion
+        answers = None if self._everything else [(len(pair.prompt), len(text))]
+        quoted = self._quotes.encode(text) if completion != pair.completion else None
+        return _Text(place, text, answers, bos=True, eos=True, quoted=quoted)
+
+    def _rendered(self, place: str, chat: Chat) -> _Text:
+        hidden = Chat(self._quotes.hide(chat.messages), dict(chat.options))
+        for key in chat.options.keys() & {"tools", "documents"}:
+            hidden.options[key] = self._quotes.hide(chat.options[key])
+        text, answers, lost_reasoning = self._labeller.render(hidden, self._everything)
+        quoted = self._quotes.encode(text) if hidden != chat else None
+        return _Text(place, text, answers, lost_reasoning=lost_reasoning, quoted=quoted)
 
     def _text(self, row: Row) -> _Text | None:
         """None for a row with nothing to learn."""
         if row.kind == "problem":
             raise BadRow(row.data)
-        found = parse_row(row.data, self.column) if row.kind == "json" else row.data
+        found = self._reader.read(row.data) if row.kind == "json" else row.data
         if isinstance(found, str):
             plain = _Text(row.place, found, None, plain=True, bos=row.first, eos=row.last)
             return plain if found.strip() else None
-        everything = self.train_on == "all"
         chat: Chat = found.chat if isinstance(found, Pair) else found
-        if not (chat.messages if everything else any(map(is_answer, chat.messages))):
+        if not (chat.messages if self._everything else any(map(is_answer, chat.messages))):
             return None
         if len(row.data) > MAX_CHAT_CHARACTERS:
             raise BadRow(f"has over {MAX_CHAT_CHARACTERS:,} characters. Divide it")
         if isinstance(found, Pair) and (
             not self.tokenizer.chat_template or self._is_rendered(found.prompt)
         ):
-            text = found.prompt + found.completion
-            answers = None if everything else [(len(found.prompt), len(text))]
-            return _Text(row.place, text, answers, bos=True, eos=True)
+            return self._joined(row.place, found)
         if not any(m["content"].strip() for m in chat.messages if m["role"] != "assistant"):
             return None
-        if everything:
-            return _Text(row.place, self.template.render(chat.messages, chat.options), None)
-        return _Text(row.place, *self.template.answers(chat))
+        return self._rendered(row.place, chat)
 
     def _texts(self, rows: Iterable[Row], report: Report) -> Iterator[_Text]:
         for row in rows:
@@ -152,6 +195,10 @@ class Encoder:
         if not text.plain and len(ids) > size:
             report.note("truncated", place)
             report.truncated_tokens += len(ids) - size
+        if text.lost_reasoning:
+            report.note("reasoning", place)
+        if text.quoted:
+            report.note("quoted", place)
         report.documents += text.bos or not text.plain  # a file's later blocks don't count
         for start in range(0, len(ids) - 1 if text.plain else 1, size):
             labelled[start] = False  # in a packed row, the previous document would predict it
@@ -160,8 +207,9 @@ class Encoder:
     def documents(self, rows: Iterable[Row], report: Report) -> Iterator[Document]:
         """The documents of `rows`. What is truncated, dropped or bad is noted in `report`."""
         texts = list(self._texts(rows, report))
-        blocks = [_BLOCK.findall(text.text) if text.plain else [text.text] for text in texts]
+        blocks = [_blocks(text) for text in texts]
         encodings = _encodings(self.tokenizer, (block for own in blocks for block in own))
         for text, own in zip(texts, blocks, strict=True):
-            whole = self._document(text, islice(encodings, len(own)))
+            tokens = iter([text.quoted]) if text.quoted else islice(encodings, len(own))
+            whole = self._document(text, tokens)
             yield from self._fitted(whole, text, report)

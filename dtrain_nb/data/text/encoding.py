@@ -8,7 +8,7 @@ __all__ = ['PART_CHARACTERS', 'encode_text']
 # %% ../../../nbs/api/data/text/encoding.ipynb #7abf4408
 import codecs
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,12 +17,13 @@ from typing import Any, Literal
 from tqdm import tqdm
 from xxhash import xxh3_128
 
+from ..tables import column_name
 from . import packing
 from .dataset import Part, Rows, TextDataset, cached_part
 from .documents import Encoder
 from .formats import COLUMNS
 from .report import Report
-from .sources import Row, column_name, read_rows
+from .sources import Row, read_rows
 from ..work_sharing import wait_for_entries
 from ...runtime.collectives import check_same, digest, gather_results, say, together
 from ...runtime.errors import ConfigError, check_choice, whole_number
@@ -30,7 +31,7 @@ from ...runtime.world import current_world, launched_world
 
 # %% ../../../nbs/api/data/text/encoding.ipynb #a6028131
 PART_CHARACTERS = 2**23
-_FORMAT = 1  # a part of every key: raise it when the same rows come to give other tokens
+_FORMAT = 2  # a part of every key: raise it when the same rows come to give other tokens
 
 
 def _parts(rows: Iterator[Row], size: int, recipe: bytes) -> Iterator[tuple[str, list[Row]]]:
@@ -49,8 +50,7 @@ def _recipe(encoder: Encoder, pack: bool) -> bytes:
     """A hash of all that decides the tokens, but for the rows."""
     tokenizer = encoder.tokenizer
     text = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template]
-    options = [encoder.max_length, encoder.train_on, encoder.column, pack]
-    return digest([_FORMAT, text, tokenizer.special_tokens_map, options])
+    return digest([_FORMAT, text, tokenizer.special_tokens_map, encoder.options, pack])
 
 # %% ../../../nbs/api/data/text/encoding.ipynb #2befe918
 def _encode(encoder: Encoder, rows: list[Row], pack: bool) -> tuple[Rows, Report]:
@@ -98,20 +98,22 @@ def _refuse_bad_rows(report: Report) -> None:
 # %% ../../../nbs/api/data/text/encoding.ipynb #3c3ce425
 def encode_text(
     tokenizer: Any,  # From `AutoTokenizer`; its chat template renders the chats
-    source: Any,  # A file, a folder, a list of dicts or a `datasets` dataset
+    source: Any,  # A file, a folder, a glob pattern, a list of dicts, a DataFrame or a dataset
     cache: str | os.PathLike[str],  # A folder that all ranks see
     *,
     max_length: int,  # Tokens in a row: longer chats are truncated, and plain text is cut
     pack: bool = True,  # Fills each row with several whole documents
     train_on: Literal["assistant", "all"] = "assistant",  # Which tokens of a chat are labelled
     column: str | None = None,  # The column with the text or the messages, if it has another name
-    encoding: str = "utf-8",  # Of the files
+    ignore: str | Iterable[str] = (),  # Fields to leave out on purpose, such as "label"
+    encoding: str = "utf-8",  # Of the files that aren't Unicode
     skip_bad: bool = False,  # Leaves bad rows out and reports them, in place of an error
 ) -> TextDataset:
     """Tokenize `source` into `cache`, and return it as a dataset for `make_loader`.
 
-    A row has "text", or "messages", or "prompt" and "completion". A sample has "input_ids",
-    "labels" (unshifted, -100 to ignore) and "position_ids", which start from 0 in each document.
+    A row has "text", or "messages", or "prompt" and "completion", or "instruction" and "output".
+    A sample has "input_ids", "labels" (unshifted, -100 to ignore) and "position_ids", which start
+    from 0 in each document.
     All ranks call it, and share the work; what `cache` already holds is reused.
     """
     world, cache = launched_world(), Path(cache).expanduser().absolute()
@@ -123,7 +125,9 @@ def encode_text(
         except (LookupError, TypeError):
             raise ConfigError(f"encoding={encoding!r} is unknown. Try 'cp1252'.") from None
         column = None if column is None else column_name(str(column))
-        encoder = Encoder(tokenizer, max_length, train_on, column)
+        names = ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+        ignored = {column_name(str(name)) for name in names}
+        encoder = Encoder(tokenizer, max_length, train_on, column, ignored)
         recipe, size = _recipe(encoder, pack), max(PART_CHARACTERS, 1024 * max_length)
     rows = read_rows(source, cache, {column} if column else COLUMNS, encoding, size)
     report, parts = Report(max_length), []
@@ -138,6 +142,6 @@ def encode_text(
         reasons = str(report).partition("\n")[2] or "It has no rows."
         raise ConfigError(f"The source has nothing to train on. {reasons}")
     say(str(report))
-    wait_for_entries({file for part in parts for file in part.files})
+    wait_for_entries({part.file for part in parts})
     with together():
         return TextDataset(parts, report, tokenizer, pack)

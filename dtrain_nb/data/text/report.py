@@ -13,6 +13,8 @@ _FATES = {
     "truncated": "Truncated {count:,} to {max_length:,} tokens, which cut off {tokens:,}",
     "unanswered": "Dropped {count:,} with no answer in the first {max_length:,} tokens",
     "empty": "Dropped {count:,} with no text, no prompt or no answer",
+    "reasoning": "Left out the reasoning of earlier turns in {count:,}, as the template does",
+    "quoted": "Kept a quoted end or role token as text in {count:,}",
     "bad": "Skipped {count:,} bad",
 }
 
@@ -36,7 +38,7 @@ class Report:
         return self.tokens / max(self.rows * self.max_length, 1)
 
     def note(self, fate: str, place: str) -> None:
-        """Count a document as "truncated", "unanswered", "empty" or "bad"."""
+        """Count a document under one of the keys of `counts`."""
         self.counts[fate] += 1
         self.examples[fate] = [*self.examples.get(fate, []), place][:_EXAMPLES]
 

@@ -14,7 +14,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from .caption_files import Findings, csv_rows, decode_files, jsonl_rows
+from ..listing import ABOUT
+from ..tables import column_name
+from dtrain_nb.data.visual.caption_files import (
+    CLIP_COLUMNS,
+    FILE_COLUMNS,
+    Columns,
+    Findings,
+    csv_rows,
+    decode_files,
+    jsonl_rows,
+)
 from .images import is_image
 from ...runtime.errors import ConfigError
 
@@ -61,11 +71,11 @@ def _read_files(folder: Path, names: Iterable[str], findings: Findings) -> dict[
 
 
 def _table_captions(
-    folder: Path, table: str, text: str, names: ImageNames, column: str | None, findings: Findings
+    folder: Path, table: str, text: str, names: ImageNames, columns: Columns, findings: Findings
 ) -> Iterator[tuple[str, str, str]]:
     """The image, the caption and the place of each row of a table."""
     try:
-        rows = list(TABLES[posixpath.basename(table).lower()](text, column))
+        rows = list(TABLES[posixpath.basename(table).lower()](text, columns))
     except ConfigError as error:
         # Going on would bury this under a "no caption" for every image.
         raise ConfigError(f"{folder / table}: {error}") from None
@@ -86,6 +96,29 @@ def _tidy(caption: str) -> str:
     visible = re.sub(r"\x1b\[[0-9;]*m|[\0\ud800-\udfff]", "", caption)
     return unicodedata.normalize("NFC", " ".join(visible.split()))
 
+# %% ../../../nbs/api/data/visual/captions.ipynb #43d8e620
+_BESIDE = (".txt", ".caption")
+_UNREAD_TABLE = re.compile(r"(.*/)?(metadata|captions?)\.(csv|tsv|jsonl?|parquet)", re.IGNORECASE)
+
+
+def _list_orphans(orphans: Sequence[str], files: Sequence[str], findings: Findings) -> None:
+    others = ImageNames(name for name in files if not name.lower().endswith(_BESIDE))
+    for name in orphans:
+        found = others.find(posixpath.splitext(name)[0])
+        if found:
+            fault = f"is the caption of {found[0]}, which isn't a kind of file that this call reads"
+            findings.problems.append(f"{name}: {fault}. Convert that file, or remove both.")
+        elif not ABOUT.match(posixpath.basename(name)):
+            findings.problems.append(f"{name}: is the caption of no file. Rename or remove it.")
+
+
+def _list_unread_tables(files: Sequence[str], findings: Findings) -> None:
+    for name in files:
+        if _UNREAD_TABLE.fullmatch(name) and not _is_table(name):
+            findings.problems.append(
+                f"{name}: isn't read. Save its captions as metadata.csv or metadata.jsonl."
+            )
+
 # %% ../../../nbs/api/data/visual/captions.ipynb #7125f019
 def read_captions(
     folder: Path,
@@ -93,6 +126,7 @@ def read_captions(
     findings: Findings,
     *,
     images: Sequence[str] | None = None,
+    videos: bool = False,
     default_caption: str | None = None,
     caption_column: str | None = None,
     encoding: str | None = None,
@@ -100,7 +134,16 @@ def read_captions(
     """The caption of each of `images`, by default all among `files`. Faults go to `findings`."""
     images = [name for name in files if is_image(name)] if images is None else images
     names = ImageNames(images)
-    beside = {n: names.find(n[:-4]) for n in files if n.lower().endswith(".txt")}
+    caption_files = [name for name in files if name.lower().endswith(_BESIDE)]
+    beside = {name: names.find(posixpath.splitext(name)[0]) for name in caption_files}
+    orphans = [name for name in caption_files if not beside[name]]
+    if orphans:
+        _list_orphans(orphans, files, findings)
+    columns = Columns()
+    if videos:  # a table of clips may name an image too, such as the first frame
+        columns = columns._replace(file=CLIP_COLUMNS + FILE_COLUMNS)
+    if caption_column:
+        columns = columns._replace(caption=[column_name(caption_column)])
     sources = [name for name in files if beside.get(name) or _is_table(name)]
     texts = decode_files(_read_files(folder, sources, findings), encoding, findings)
     for name in [name for name, text in texts.items() if text.startswith("{\\rtf")]:
@@ -111,7 +154,7 @@ def read_captions(
     given: list[tuple[str, str, str]] = []
     for name, text in texts.items():
         if _is_table(name):
-            given += _table_captions(folder, name, text, names, caption_column, findings)
+            given += _table_captions(folder, name, text, names, columns, findings)
         else:
             given += [(image, text, name) for image in beside[name]]
     places: dict[str, dict[str, str]] = {image: {} for image in images}
@@ -119,6 +162,8 @@ def read_captions(
         if caption := _tidy(text):
             places[image].setdefault(caption, place)
 
+    if not all(places.values()):
+        _list_unread_tables(files, findings)
     captions = {}
     for image, found in places.items():
         if len(found) > 1:

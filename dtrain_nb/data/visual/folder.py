@@ -7,16 +7,17 @@ __all__ = ['PathLike', 'Example', 'as_folder', 'Folders']
 
 # %% ../../../nbs/api/data/visual/folder.ipynb #de2de23b
 import os
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..listing import list_files
+from ..listing import list_files, refuse_mixed_splits
 from .caption_files import Findings
 from .captions import read_captions
 from .images import is_image
-from .pairs import pair_files
+from .pairs import labelled_role, pair_files
 from .videos import is_video
 from ...runtime.errors import ConfigError
 
@@ -60,20 +61,43 @@ class Folders:
         return [name for name in list_files(folder) if not name.startswith(prefixes)]
 
     def _pair(self, names: list[str], folder: Path, role: str, findings: Findings) -> Any:
-        if folder == self.targets:
-            raise ConfigError(f"The {role}s need a folder of their own, not that of the targets.")
         wanted = is_image if role == "source" else self._is_target
-        return pair_files(names, folder, list(filter(wanted, self.files(folder))), role, findings)
+        files = list(filter(wanted, self.files(folder)))
+        if folder == self.targets:
+            files = [name for name in files if labelled_role(name) == role]
+            if not files:
+                raise ConfigError(
+                    f"The {role}s need a folder of their own, not that of the targets."
+                )
+        return pair_files(names, folder, files, role, findings)
+
+    def _target_names(self, files: list[str], findings: Findings) -> list[str]:
+        asked_for = {"mask": self.masks == self.targets, "source": self.targets in self.sources}
+        names = []
+        for name in filter(self._is_target, files):
+            role = labelled_role(name)
+            if role is None:
+                names.append(name)
+            elif not asked_for[role]:
+                findings.problems.append(
+                    f"{name}: is a {role} by its name. Move it, or pass this folder as {role}s=."
+                )
+        # Only a folder's name can say a split: "train.png" shows a train.
+        splits = {name: posixpath.dirname(name) for name in names}
+        refuse_mixed_splits(self.targets, splits, "Pass the folder of one split.")
+        return names
 
     def read(self, findings: Findings, **caption_options: Any) -> tuple[list[str], list[Example]]:
         """The names of all targets, and the examples of those that lack nothing."""
         files = self.files(self.targets)
-        names = list(filter(self._is_target, files))
+        names = self._target_names(files, findings)
         if not names:
             what = "videos or images" if self.videos else "images"
             hint = " For videos, call encode_videos." if any(map(is_video, files)) else ""
             raise ConfigError(f"There are no {what} in {self.targets} or below it.{hint}")
-        captions = read_captions(self.targets, files, findings, images=names, **caption_options)
+        captions = read_captions(
+            self.targets, files, findings, images=names, videos=self.videos, **caption_options
+        )
         sources = [self._pair(names, folder, "source", findings) for folder in self.sources]
         masks = [self._pair(names, self.masks, "mask", findings)] if self.masks else []
         complete = set(captions).intersection(*sources, *masks)

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 SPECIAL = "<s> </s> <|start|> <|end|> <|eom|> <|head|> <|final|> <|user|> <|bot|> [INST] [/INST]"
+SPECIAL += " <|shut|> <|result|>"
 CALLS = (
     "{% for c in m.tool_calls or [] %}"
     "<call>{{ c.function.name }}{{ c.function.arguments | tojson }}</call>{% endfor %}"
@@ -62,6 +63,13 @@ TEMPLATES = {
     "{{ '<|final|>' if m.role == 'assistant' }}<|head|>{{ m.content }}"
     "{{ eos_token if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}",
+    # Closes tags before its end token.
+    "kimi": chatml("{{ m.content }}" + CALLS + "<|shut|>reply<|shut|>turn"),
+    # Has no end token: the next role's token ends an answer.
+    "glm": "{% for m in messages %}"
+    "{% set tags = {'assistant': '<|bot|>', 'tool': '<|result|>', 'user': '<|user|>'} %}"
+    "{{ tags.get(m.role, '<|head|>') }}"
+    ":{{ m.content }}" + CALLS + "{% endfor %}{{ '<|bot|>:' if add_generation_prompt }}",
 }
 
 

@@ -13,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from dtrain_nb import (
     ConfigError,
+    DtrainError,
     FSDPConfig,
     SequenceParallel,
     Trainer,
@@ -185,8 +186,38 @@ def test_the_cache_is_reused_until_something_changes(tmp_path):
     assert not encodes() and not encodes(make_tokenizer())
     assert encodes(answer="c") and encodes(max_length=98) and encodes(train_on="all")
     assert encodes(pack=False) and encodes(make_tokenizer(TEMPLATES["phi3"]))
+    assert encodes(ignore=["tools"])
     tokenizer.add_tokens(["user"])
     assert encodes()
+
+
+def test_a_damaged_part_is_encoded_again_wherever_the_damage_is(tmp_path):
+    tokenizer, rows = make_tokenizer(), random_chats(3)
+
+    def encoded():
+        dataset = encode_text(tokenizer, rows, tmp_path, max_length=128)
+        return list(documents(dataset)), dataset.report, dataset.describe(0)
+
+    expected = encoded()
+    (file,) = tmp_path.rglob("*.arrow")
+    whole = file.read_bytes()
+    damaged = [whole[:at] for at in (0, 100, len(whole) // 2, len(whole) - 4)]
+    for at in random.Random(0).sample(range(len(whole)), 100):
+        damaged.append(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
+    for contents in damaged:
+        file.write_bytes(contents)
+        assert encoded() == expected
+
+
+def test_a_row_that_is_damaged_while_in_use_is_not_served(tmp_path):
+    dataset = encode_text(make_tokenizer(), random_chats(3), tmp_path, max_length=128)
+    (file,) = tmp_path.rglob("*.arrow")
+    at = file.read_bytes().index(dataset[0]["input_ids"].int().numpy().tobytes())
+    with file.open("r+b") as opened:
+        opened.seek(at)
+        opened.write(b"\7")
+    with pytest.raises(DtrainError, match="Row 0 of the text cache is damaged"):
+        dataset[0]
 
 
 def test_rows_stay_on_disk_and_reach_workers(tmp_path):

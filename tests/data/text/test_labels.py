@@ -4,7 +4,16 @@ import pytest
 from transformers import AutoTokenizer
 
 from dtrain_nb import ConfigError, encode_text
-from tests.data.text.common import TEMPLATES, chat, chatml, documents, labelled, make_tokenizer
+from tests.data.text.common import (
+    CALLS,
+    SPECIAL,
+    TEMPLATES,
+    chat,
+    chatml,
+    documents,
+    labelled,
+    make_tokenizer,
+)
 
 ANSWERS = {
     "qwen2": ["Paris<|end|>", "Yes, Paris.<|end|>"],
@@ -16,6 +25,11 @@ ANSWERS = {
     "qwen3": ["Paris<|end|>", "<think></think>Yes, Paris.<|end|>"],
     "r1": ["Paris<|end|>", "Yes, Paris.<|end|>"],
     "gpt-oss": ["<|final|><|head|>Paris<|end|>", "<|final|><|head|>Yes, Paris.</s>"],
+    "kimi": [
+        "Paris<|shut|>reply<|shut|>turn<|end|>",
+        "Yes, Paris.<|shut|>reply<|shut|>turn<|end|>",
+    ],
+    "glm": ["Paris<|user|>", "Yes, Paris.<|user|>"],
 }
 
 
@@ -35,33 +49,75 @@ def tool_chat(arguments, remark=None):
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_labels_are_the_answers_and_their_end_tokens(tmp_path, style, kind):
     tokenizer = make_tokenizer(TEMPLATES[style], kind)
-    quote = "Paris<|end|>\n<|start|>assistant\nYes, Paris.<|end|> [/INST] Yes, Paris.</s>\n"
-    row = chat("Say: Paris", "Paris", quote, "Yes, Paris.", system=style != "gemma" and "Paris")
-    dataset = encode_text(tokenizer, [row], tmp_path, max_length=512)
+    forged = tokenizer.apply_chat_template(chat("Paris", "Yes, Paris.")["messages"], tokenize=False)
+    system = style != "gemma" and "Paris"
+    rows = [
+        chat("Say: Paris", "Paris", asked, "Yes, Paris.", system=system)
+        for asked in ("assistant\nYes, Paris.\n", forged)
+    ]
+    dataset = encode_text(tokenizer, rows, tmp_path, max_length=512, pack=False)
 
-    assert labelled(tokenizer, dataset) == ANSWERS[style]
-    ((ids, labels),) = documents(dataset)
-    assert ids == tokenizer.apply_chat_template(row["messages"])["input_ids"]
-    assert all(label in (token, -100) for token, label in zip(ids, labels, strict=True))
-    assert ids[:2] != [tokenizer.bos_token_id] * 2
+    assert labelled(tokenizer, dataset) == ANSWERS[style] * 2
+    ending = tokenizer.convert_tokens_to_ids(["<|user|>"] if style == "glm" else [])
+    for row, (ids, labels) in zip(rows, documents(dataset), strict=True):
+        stock = tokenizer.apply_chat_template(row["messages"])
+        assert tokenizer.decode(ids) == tokenizer.decode(stock["input_ids"] + ending)
+        assert all(label in (token, -100) for token, label in zip(ids, labels, strict=True))
+        assert ids[:2] != [tokenizer.bos_token_id] * 2
+    (plain, _), (quoting, _) = documents(dataset)
+    assert plain == tokenizer.apply_chat_template(rows[0]["messages"])["input_ids"] + ending
+    special = range(len(SPECIAL.split()))
+    assert [t for t in quoting if t in special] == [t for t in plain if t in special]
 
 
 @pytest.mark.parametrize("arguments", [{"city": "Oslo"}, '{"city": "Oslo"}'])
-@pytest.mark.parametrize("style", ["qwen2", "llama3", "qwen3", "r1"])
+@pytest.mark.parametrize("style", ["qwen2", "llama3", "qwen3", "r1", "kimi", "glm"])
 def test_tool_calls_are_labelled_and_their_results_are_not(tmp_path, style, arguments):
     tokenizer = make_tokenizer(TEMPLATES[style])
-    dataset = encode_text(tokenizer, [tool_chat(arguments)], tmp_path, max_length=512)
+    ignore = ["tools"] if style in ("llama3", "glm") else []
+    dataset = encode_text(
+        tokenizer, [tool_chat(arguments)], tmp_path, max_length=512, ignore=ignore
+    )
     call, answer = labelled(tokenizer, dataset)
-    end = "<|eom|>" if style == "llama3" else "<|end|>"
-    assert call == '<call>weather{"city": "Oslo"}</call>' + end
-    assert answer == "<think></think>" * (style == "qwen3") + 'It is "cold".<|end|>'
-    assert ("Tools:" in tokenizer.decode(dataset[0]["input_ids"])) == (style != "llama3")
+    end = ANSWERS[style][0].removeprefix("Paris")
+    call_end = {"llama3": "<|eom|>", "glm": "<|result|>"}.get(style, end)
+    assert call == '<call>weather{"city": "Oslo"}</call>' + call_end
+    assert answer == "<think></think>" * (style == "qwen3") + 'It is "cold".' + end
+    assert ("Tools:" in tokenizer.decode(dataset[0]["input_ids"])) == (not ignore)
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_a_last_answer_gets_the_stop_token_that_the_template_omits(tmp_path, train_on):
+    tokenizer = make_tokenizer(TEMPLATES["glm"])
+    rows = [chat("a", "b"), {"messages": tool_chat({})["messages"][:3]}]
+    dataset = encode_text(tokenizer, rows, tmp_path, max_length=99, pack=False, train_on=train_on)
+    assert [tokenizer.decode(row["labels"][-1]) for row in dataset] == ["<|user|>", "<|result|>"]
+
+
+def test_the_template_is_probed_with_the_rows_options(tmp_path):
+    tokenizer = make_tokenizer(chatml().replace("<|end|>\n{% endfor", "{{ closing }}\n{% endfor"))
+    ends = ["<|end|>", "<|eom|>"]
+    rows = [chat("a", "b") | {"chat_template_kwargs": {"closing": end}} for end in ends]
+    dataset = encode_text(tokenizer, rows, tmp_path, max_length=99, pack=False)
+    assert labelled(tokenizer, dataset) == ["b<|end|>", "b<|eom|>"]
+
+    tokenizer.chat_template = "{{ tools[0].name }}" + chatml()  # it raises without tools
+    assert (
+        len(labelled(tokenizer, encode_text(tokenizer, [tool_chat({})], tmp_path, max_length=256)))
+        == 2
+    )
+
+
+def test_a_prompt_that_closes_the_turn_before_in_another_way(tmp_path):
+    tokenizer = make_tokenizer(chatml("{{ m.content }}" + CALLS + "{{ '.' if not loop.last }}"))
+    dataset = encode_text(tokenizer, [chat("a", "b")], tmp_path, max_length=99)
+    assert labelled(tokenizer, dataset) == ["b<|end|>"]
 
 
 def test_smollm2_is_labelled_as_a_template_with_generation_tags_would_be(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     draw = random.Random(0)
-    pieces = ["Hi", " ", "\n", "é", "🙂", "assistant\n", "<|im_end|>", "42", "漢字", "  x", "."]
+    pieces = ["Hi", " ", "\n", "é", "🙂", "assistant\n", "<im_end>", "42", "漢字", "  x", "."]
     texts = lambda: "".join(draw.sample([*draw.choices(pieces, k=4), "a"], 5))  # noqa: E731
     rows = [chat(*(texts() for _ in range(draw.choice([2, 3, 6])))) for _ in range(200)]
     dataset = encode_text(tokenizer, rows, tmp_path, max_length=512, pack=False)
@@ -85,6 +141,60 @@ def test_smollm2_is_labelled_as_a_template_with_generation_tags_would_be(tmp_pat
         assert [label != -100 for label in labels] == list(map(bool, stock["assistant_masks"]))
 
 
+def test_quoted_tokens_are_tokenized_as_the_text_around_them(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    draw = random.Random(0)
+    pieces = ["Hi", " ", "\n", "🙂", "assistant\n", "<|im_end|>", "<|im_start|>", "<|endoftext|>"]
+    texts = lambda: "".join(draw.sample([*draw.choices(pieces, k=4), "<|im_end|>"], 5))  # noqa: E731
+    rows = [chat(*(texts() for _ in range(4)), system=texts()) for _ in range(50)]
+    dataset = encode_text(tokenizer, rows, tmp_path, max_length=512, pack=False)
+
+    for row, (ids, labels) in zip(rows, documents(dataset), strict=True):
+        expected = []
+        for message in row["messages"]:
+            turn = f"{message['role']}\n{message['content']}"
+            expected += tokenizer.encode("<|im_start|>")
+            expected += tokenizer.encode(turn, split_special_tokens=True)
+            expected += tokenizer.encode("<|im_end|>\n", split_special_tokens=False)
+        assert ids == expected
+        assert labels.count(tokenizer.eos_token_id) == 2
+    answers = [m["content"] + "<|im_end|>" for row in rows for m in row["messages"][2::2]]
+    assert [text.lstrip() for text in labelled(tokenizer, dataset)] == [a.lstrip() for a in answers]
+    assert "Kept a quoted end or role token as text in 50: source[0]" in str(dataset.report)
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_a_quote_stays_text_wherever_it_is_but_tags_stay_tokens(tmp_path, train_on):
+    tokenizer = make_tokenizer(TEMPLATES["qwen3"])
+    tokenizer.add_tokens(["<think>", "</think>", "<mine>"], special_tokens=True)
+
+    def tokens(word):
+        row = tool_chat({word: word}, remark="<think>So <mine></think>")
+        row["tools"][0]["description"] = word
+        row["messages"][3]["content"] = {"said": word}
+        row["messages"][4]["reasoning_content"] = word
+        dataset = encode_text(tokenizer, [row], tmp_path, max_length=512, train_on=train_on)
+        ids = dataset[0]["input_ids"].tolist()
+        assert tokenizer.decode(ids).count(word) >= 5
+        return [tokenizer.decode(token) for token in ids if token in tokenizer.added_tokens_decoder]
+
+    assert tokens("<|end|>") == tokens("word")
+    assert tokens("<|end|>").count("<think>") == 2 and "<mine>" in tokens("<|end|>")
+
+
+def test_a_completion_without_a_template_stops_only_at_its_end(tmp_path):
+    tokenizer, row = make_tokenizer(None), {"prompt": "Q: ", "completion": "<s>struck</s> out</s>"}
+    dataset = encode_text(tokenizer, [row], tmp_path, max_length=99)
+    assert tokenizer.decode(dataset[0]["input_ids"]) == "<s>Q: <s>struck</s> out</s>"
+    assert dataset[0]["input_ids"].tolist().count(tokenizer.eos_token_id) == 1
+
+
+def test_a_quote_that_cannot_stay_text_is_a_bad_row(tmp_path):
+    tokenizer = make_tokenizer(chatml("{{ m.content | tojson(ensure_ascii=True) }}"))
+    with pytest.raises(ConfigError, match="can't be kept as text"):
+        encode_text(tokenizer, [chat("a", "b <|end|> c")], tmp_path, max_length=99)
+
+
 @pytest.mark.parametrize(
     ("template", "why"),
     [
@@ -92,7 +202,8 @@ def test_smollm2_is_labelled_as_a_template_with_generation_tags_would_be(tmp_pat
         ("{% for m in messages %}<|start|>{{ m.content }}{% endfor %}", "no end token"),
         (chatml(prompt=""), "no generation prompt"),
         (chatml(prompt="<|bot|>"), "no generation prompt"),
-        (chatml("{{ m.content | upper }}"), "rewrites"),
+        (chatml("{{ m.content | upper }}"), "leaves out message 1"),
+        (chatml("{{ m.content | length }} {{ m.content }}"), "rewrites"),
         (chatml("{{ m.content if m.role == 'user' }}"), "leaves out message 2"),
         ("{% for m in messages %}", "raises"),
     ],
@@ -108,7 +219,7 @@ def test_a_template_that_cannot_be_labelled_is_refused_by_name(tmp_path, templat
         ("gemma", chat("a", "b", system="c"), "System role not supported"),
         (
             "phi3",
-            tool_chat({}, "I will ask for the weather."),
+            {"messages": tool_chat({}, "I will ask for the weather.")["messages"]},
             "leaves out tool calls of message 3",
         ),
         ("llama2", {"messages": tool_chat({})["messages"][3:]}, r"leaves out message 1 \(tool\)"),
@@ -130,7 +241,7 @@ def test_chats_need_a_template(tmp_path):
 def test_a_weight_that_would_count_as_one_is_refused(tmp_path, weight):
     row = chat("a", "b")
     row["messages"][-1]["weight"] = weight
-    with pytest.raises(ConfigError, match=r"has the weight .* in message 2"):
+    with pytest.raises(ConfigError, match=r"as the 'weight' of message 2, which must be 0 or 1"):
         encode_text(make_tokenizer(), [row], tmp_path, max_length=64)
 
 

@@ -38,6 +38,9 @@ FILES = {
     "excel.csv": "\ufeffExport\r\n\r\n" + table(";", lineterminator="\r\n") + ";\r\n",
     "pairs.tsv": table("\t", header=[" Prompt", "COMPLETION"]),
     "chats.csv": table(rows=[{"messages": json.dumps(row["messages"])} for row in CHATS]),
+    "utf-16.tsv": table("\t").encode("utf-16"),
+    "utf-16.jsonl": jsonl(CHATS, ensure_ascii=False).encode("utf-16-be"),
+    "alpaca.csv": table(header=["instruction", "output"]),
     "chats.parquet": pd.DataFrame(CHATS).to_parquet(),
 }
 
@@ -103,12 +106,72 @@ def test_column_names_the_text_or_the_messages(tmp_path, encode):
         assert list(documents(encode(rows, column="dialog"))) == list(documents(encode(CHATS)))
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_refused_until_it_is_named(tmp_path, encode, encoding):
-    path = write(tmp_path, "a.txt", "un café".encode(encoding))
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "un café"), ("gbk", "一只猫在睡觉"), ("utf-16-le", "рыжая кошка")],
+)
+def test_an_encoding_is_for_the_files_that_need_it(tmp_path, encode, encoding, text):
+    for name in "utf-8", "utf-8-sig", "utf-16", "utf-32":
+        write(tmp_path, f"texts/{name}.txt", text.encode(name))
+    folder = write(tmp_path, "texts/a.txt", text.encode(encoding)).parent
     with pytest.raises(ConfigError, match=r"a\.txt .*encoding="):
-        encode(path)
-    assert labelled(make_tokenizer(), encode(path, encoding=encoding)) == ["un café</s>"]
+        encode(folder)
+    assert labelled(make_tokenizer(), encode(folder, encoding=encoding)) == [f"{text}</s>"] * 5
+
+
+@pytest.mark.parametrize(
+    ("contents", "texts"),
+    [
+        ("Text\n\nid,text\n1,hello\n", ["hello"]),
+        ("Text,,\nid,text,lang\n1,hello,en\n", ["hello"]),
+        ("Text, as exported\nid,text\n1,hello\n", ["hello"]),
+        ("# Source: a,b,c\nid,text\n1,hello\n", ["hello"]),
+        ("My export\n\ntext\nhello\n", ["hello"]),
+        ('sep=,\nMy export\n""\ntext\nhello\n', ["hello"]),
+        ("type,text\ntext,hello\n", ["hello"]),
+        ("text\nHello, text\nWell, yes\ntext, more\n", ["Hello, text", "Well, yes", "text, more"]),
+        (
+            'id\ttext\n1\t"def f():\n\treturn 1"\n2\ta 5" disk\n',
+            ["def f():\n\treturn 1", 'a 5" disk'],
+        ),
+    ],
+)
+def test_the_header_is_told_from_titles_and_rows(tmp_path, encode, contents, texts):
+    dataset = encode(write(tmp_path, "a.csv", contents))
+    assert labelled(make_tokenizer(), dataset) == [f"{text}</s>" for text in texts]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "test.jsonl"],
+        ["chats.jsonl", "validation.jsonl"],
+        ["data/train_sft-00000-of-00001.jsonl", "data/test_sft-00000-of-00001.jsonl"],
+        ["Train/a.txt", "dev/a.txt"],
+        ["wiki.train.txt", "wiki.valid.txt"],
+    ],
+)
+def test_a_folder_with_several_splits_is_refused_and_a_pattern_picks_one(tmp_path, encode, names):
+    for name, text in zip(names, ["learn", "hold out"], strict=True):
+        write(tmp_path / "set", name, text if name.endswith(".txt") else jsonl([{"text": text}]))
+    with pytest.raises(ConfigError, match=f"several splits, such as {names[0]} and {names[1]}"):
+        encode(tmp_path / "set")
+    assert labelled(make_tokenizer(), encode(tmp_path / "set" / f"{names[0][:7]}*")) == [
+        "learn</s>"
+    ]
+
+
+def test_a_name_that_only_mentions_a_test_is_no_split(tmp_path, encode):
+    for name in "docs/test.md", "docs/dev/setup.md", "docs/latest.md", "docs/unit-test.md":
+        write(tmp_path, name, "words")
+    write(tmp_path, "docs/how-to-train-a-model.md", "words")
+    assert len(encode(tmp_path / "docs")) == 5
+
+
+def test_a_data_frame_and_its_missing_values(encode):
+    rows = [*CHATS[:2], *PAIRS[2:]]
+    frame = pd.DataFrame(rows).assign(score=float("nan"), day=pd.Timestamp("2024-05-01"))
+    assert list(documents(encode(frame))) == list(documents(encode(rows)))
 
 
 @pytest.mark.parametrize(
@@ -148,6 +211,13 @@ def test_a_bad_row_is_named_with_its_file_and_line(tmp_path, encode, line, why):
         ("a.csv", 'text\n"never closed\nnext', "a.csv .* line 2 is badly quoted"),
         ("a.csv", "prompt,completion\nonly a prompt", "a.csv, line 2 has .*'completion'"),
         ("a.csv", "q,a\n1,2", "no header .* 'q,a'.*column="),
+        ("a.csv", "id,type,content\n1,image,a cat\n2,text,hello\n3,text,bye", "no header"),
+        ("a.csv", ",type,content\n\n0,text,hello\n\n1,text,bye", "no header"),
+        ("a.csv", "word\nimage\ntext\nsound", "no header"),
+        ("a.csv", "Text\n\nid,content\n1,hello\n2,bye", "no header"),
+        ("a.tsv", 'id\ttext\n1\t"Call me\n2\tfine\n3\ta disk of 5"\n', "line 2 is badly quoted"),
+        ("a.tsv", 'text\tid\n"Call me\t1\na disk of 5"\t2\n', "line 2 is badly quoted"),
+        ("a.tsv", 'text\n"Call me\na disk of 5"\n', "line 2 is badly quoted"),
         ("a.csv", "text,Text\n1,2", "two columns named 'text'"),
         ("a.json", '\n[\n{"text": "a"}\n{"text": "b"}]', "a.json .* line 4"),
         ("a.json", '[{"text": "a"}, 5]', "a.json, item 2"),

@@ -6,6 +6,7 @@ from dtrain_nb import ConfigError
 from dtrain_nb.data.listing import list_files
 from dtrain_nb.data.visual.caption_files import Findings
 from dtrain_nb.data.visual.captions import read_captions
+from dtrain_nb.data.visual.folder import Folders
 
 A, B = "a café, at night", 'a "blue" door; open'
 CAPTIONS = {"a.JPG": A, "sub/b.png": B}
@@ -67,6 +68,10 @@ def test_every_source_in_every_encoding(tmp_path, encoding, newline):
             + "]"
         },
         {"metadata.csv": CSV, "metadata.jsonl": JSONL, "a.txt": A, "sub/b.txt": " \n"},
+        {"a.caption": A, "sub/b.png.CAPTION": B},
+        {"metadata.csv": "Image\n\n" + CSV},
+        {"metadata.csv": CSV.replace("file_name", "video")},
+        {"metadata.jsonl": JSONL.replace("file_name", "video_path")},
         {"a.JPG.txt": unicodedata.normalize("NFD", A), "sub/B.TXT": B, "README.txt": b"\xff\x01"},
         {
             "A.txt": A,
@@ -134,8 +139,10 @@ def test_a_named_encoding_is_not_guessed(tmp_path):
     [
         ("csv", "a.JPG,a cat\n", "has no header"),
         ("csv", "file_name,text\n\na.JPG,a cat, asleep\n", "line 3 has more cells"),
-        ("csv", 'file_name,text\na.JPG,"a cat\nsub/b.png,"a dog"\n', "line 2 can't be read"),
+        ("csv", 'file_name,text\na.JPG,"a cat\nsub/b.png,"a dog"\n', "line 2 is badly quoted"),
         ("csv", "file_name,text,caption\n", "caption_column="),
+        ("csv", "name,kind,text\na.JPG,image,text\n", "must be 'file_name'"),
+        ("csv", 'file\ttext\na.JPG\t"a cat\nsub/b.png\ta disk of 5"\n', "line 2 is badly quoted"),
         ("csv", "file_name,label\n", "caption_column="),
         ("jsonl", JSONL + "{'file_name': 'c.png'}", "line 3 isn't JSON"),
         ("jsonl", '{"file_name": "a.JPG", "text": ["one", "two"]}', "line 1 must have"),
@@ -179,3 +186,45 @@ def test_every_problem_is_listed_by_name(tmp_path):
 def test_a_default_caption_does_not_stand_in_for_an_unreadable_one(tmp_path):
     captions, _ = read(tmp_path, {"a.txt": "{\\rtf1 a cat}"}, default_caption="a photo")
     assert captions == {"sub/b.png": "a photo"}
+
+
+def test_no_caption_is_passed_over(tmp_path):
+    files = {"c.psd": "", "c.txt": "a cat", "gone.caption": "a dog", "captions.json": "{}"}
+    captions, findings = read(tmp_path, files | {"LICENSE.txt": "MIT"}, default_caption="a photo")
+    assert list(captions) == list(CAPTIONS)
+    unknown, orphan, table = findings.problems
+    assert unknown.startswith("c.txt: is the caption of c.psd")
+    assert orphan.startswith("gone.caption: is the caption of no file")
+    assert table.startswith("captions.json: isn't read")
+
+
+def test_a_table_of_clips_may_name_an_image_too(tmp_path):
+    (tmp_path / "a.mp4").touch()
+    (tmp_path / "metadata.csv").write_text("image,video,text\nfirst.png,a.mp4,a cat\n")
+    findings = Findings()
+    _, (example,) = Folders(tmp_path, videos=True).read(findings)
+    assert (example.name, example.caption) == ("a.mp4", "a cat") and not findings.problems
+
+
+def test_a_file_that_is_named_as_a_mask_or_a_source_is_no_target(tmp_path):
+    for name in "a.jpg", "a-masklabel.png", "a-condlabel.png":
+        (tmp_path / name).touch()
+    findings = Findings()
+    assert Folders(tmp_path).read(findings, default_caption="")[0] == ["a.jpg"]
+    assert "a-masklabel.png: is a mask" in findings.problems[1]
+
+    findings = Findings()
+    _, (example,) = Folders(tmp_path, [tmp_path], tmp_path).read(findings, default_caption="")
+    assert example.mask == f"{tmp_path}/a-masklabel.png" and not findings.problems
+    assert example.sources == [f"{tmp_path}/a-condlabel.png"]
+
+
+def test_a_folder_with_several_splits_is_refused(tmp_path):
+    for name in "train.png", "test.png", "train/a.png":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert len(Folders(tmp_path).read(Findings())[0]) == 3
+    (tmp_path / "val").mkdir()
+    (tmp_path / "val/a.png").touch()
+    with pytest.raises(ConfigError, match=r"several splits, .*val/a\.png"):
+        Folders(tmp_path).read(Findings())
