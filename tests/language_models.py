@@ -51,6 +51,16 @@ def gemma3():
     return model
 
 
+def paligemma():
+    return _seeded(
+        tf.PaliGemmaForConditionalGeneration,
+        text_config={**_TEXT, "head_dim": 8},
+        vision_config=_VISION,
+        projection_dim=32,
+        image_token_index=IMAGE,
+    )
+
+
 def qwen2_vl():
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     vision = {"depth": 2, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}

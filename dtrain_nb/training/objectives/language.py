@@ -16,20 +16,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...attention.integrations.lm_batches import number_documents
-from ...attention.integrations.packing import WholeRows, takes_whole_rows
+from ...attention.integrations.lm_batches import documents_of
+from ...attention.integrations.packing import WholeRows, documents_apart, takes_whole_rows
 from ...attention.parallel import sequence_parallel_of
-from ...models.batch_keys import language_rows
+from ...models.batch_keys import language_rows, real_tokens
 from dtrain_nb.models.causal_lm import (
     IGNORED,
     is_multimodal,
     labels_of,
-    masks_by_positions,
     overriding,
     packing_obstacle,
 )
 from ...models.chunked_loss import HeadLoss, summed_loss
-from ...models.family import own_class, stock_names, unwrap
+from ...models.family import stock_names, unwrap
 from ...models.peft_methods import adapters, needs_whole_rows, prepends_tokens
 from ...runtime.errors import ConfigError
 from ...runtime.host_copies import on_host, upload
@@ -55,17 +54,15 @@ def _other_inputs(model: nn.Module, batch: Batch) -> dict[str, Any]:
     return {key: value for key, value in batch.items() if key in names and _is_given(value)}
 
 
-def _check_packing(model: nn.Module, others: Mapping[str, Any]) -> None:
+def _check_packing(model: nn.Module, inputs: Mapping[str, Any]) -> None:
     inner: Any = unwrap(model)
-    obstacle = packing_obstacle(inner)
+    positions = inputs["position_ids"]
+    obstacle = packing_obstacle(inner, positions.shape[-1])
+    images = is_multimodal(inner) and any("pixel" in key or "features" in key for key in inputs)
     if method := needs_whole_rows(model):
         obstacle = f"{method} takes no position_ids"
-    elif is_multimodal(inner) and any("pixel" in key or "features" in key for key in others):
+    elif images and positions.ndim == 2:  # M-RoPE positions have placed the images already
         obstacle = "the code that places its images takes no documents"
-    elif not (obstacle or takes_whole_rows(inner) or "flash" in inner.config._attn_implementation):
-        cls = own_class(inner.get_decoder())
-        if cls.__module__.startswith("transformers.") and not masks_by_positions(cls.__module__):
-            obstacle = "its attention mask ignores position_ids"
     if obstacle:
         raise ConfigError(
             f"These rows are packed, but {type(inner).__name__} can't read each document as if it "
@@ -137,11 +134,8 @@ def _stock_loss(model: nn.Module, inputs: dict[str, Any], count: int) -> Tensor:
     return loss if count else loss.nan_to_num()
 
 # %% ../../../nbs/api/training/objectives/language.ipynb #4bb09b6c
-def _key_mask(mask: Tensor | None, targets: Tensor) -> Tensor | None:
-    """Which tokens are no padding, or None if that makes no difference to the loss."""
-    if mask is None:
-        return None
-    mask = mask != 0
+def _key_mask(mask: Tensor, targets: Tensor) -> Tensor | None:
+    """The `mask` of real tokens, or None if it makes no difference to attention."""
     predicts = targets[:, -mask.shape[1] :] != IGNORED
     return mask if (mask[:, 1:] > mask[:, :-1]).any() or (predicts & ~mask).any() else None
 
@@ -155,29 +149,31 @@ def _decoder_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
     require_keys(batch, "labels" if "inputs_embeds" in batch else "input_ids")
     inner: Any = unwrap(model)
     others = _other_inputs(model, batch)
-    if (positions := batch.get("position_ids")) is not None and positions.ndim == 3:
-        others["position_ids"] = positions  # a time, a height and a width for each token
     rows, packed = language_rows({key: value for key, value in batch.items() if key not in others})
-    if packed:
-        _check_packing(model, others)
-    labels, tokens = _labels(inner, rows), next(batch[key] for key in _TEXT if key in rows)
     inputs = {key: batch[key] for key in _TEXT if key in rows} | others
-    inputs.update(labels=upload(labels, tokens.device), use_cache=False)
+    if packed:
+        _check_packing(model, inputs)
+    labels, real = _labels(inner, rows), real_tokens(rows)
+    documents = documents_of(rows) if packed else None
+    device = next(batch[key] for key in _TEXT if key in rows).device
+    inputs.update(labels=upload(labels, device), use_cache=False)
+    # With no mask, transformers searches the positions for documents, which is a sync.
+    if "attention_mask" not in rows and ("position_ids" in rows or takes_whole_rows(inner)):
+        inputs["attention_mask"] = upload(real.long(), device)
     # Virtual tokens predict the first real one.
     targets = F.pad(labels[:, 0 if prepends_tokens(model) else 1 :], (0, 1), value=IGNORED)
     count, embed = int((targets != IGNORED).sum()), inner.get_input_embeddings
     with embed().register_forward_hook(_with_gradient) if is_multimodal(inner) else nullcontext():
-        if not takes_whole_rows(inner):
-            if packed:  # a stock model looks for documents only if it gets no mask
-                inputs.pop("attention_mask", None)
+        if takes_whole_rows(inner):
+            key_mask = None if packed else _key_mask(real, targets)
+            whole = WholeRows(inner, labels.shape[1], key_mask, documents)
+            return whole.loss(lambda: _mean_loss(model, inputs, targets, count)), count
+        if documents is None:
             return _mean_loss(model, inputs, targets, count), count
-        # With no mask, transformers searches the positions for documents, which is a sync.
-        mask = batch.get("attention_mask")
-        inputs["attention_mask"] = torch.ones_like(inputs["labels"]) if mask is None else mask
-        documents = number_documents(rows["position_ids"].diff() != 1) if packed else None
-        key_mask = None if packed else _key_mask(rows.get("attention_mask"), targets)
-        whole = WholeRows(inner, labels.shape[1], key_mask, documents)
-        return whole.loss(lambda: _mean_loss(model, inputs, targets, count)), count
+        if getattr(inner.config.get_text_config(), "attention_chunk_size", None):
+            del inputs["attention_mask"]  # only then do Llama 4's chunks start with each document
+        with documents_apart(inner, documents, device) as keywords:
+            return _mean_loss(model, inputs | keywords, targets, count), count
 
 # %% ../../../nbs/api/training/objectives/language.ipynb #6b7fa6af
 def _encoder_decoder_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:

@@ -115,7 +115,7 @@ def test_decoders_with_habits_of_their_own(kind):
     ("kind", "cause"),
     [
         ("roberta", "don't start from 0"),
-        ("openai-gpt", "mask ignores"),
+        ("openai-gpt", "mask by itself"),
         ("bart", "no position_ids"),
     ],
 )
