@@ -8,7 +8,6 @@ __all__ = ['NEED_FULL_TENSORS', 'REFUSED', 'require_supported', 'watch_optimizer
 # %% ../../nbs/api/sharding/optimizers.ipynb #43af1bf5
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -21,7 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..runtime.errors import ConfigError
-from ..runtime.tensors import handle_item, local_part, shard_like, whole_tensor
+from ..runtime.tensors import handle_item, is_split, local_part, shard_like, whole_tensor
 
 # %% ../../nbs/api/sharding/optimizers.ipynb #01803a57
 NEED_FULL_TENSORS = ("Adafactor", "Muon", "Rprop", "Prodigy", "DAdapt")
@@ -110,25 +109,22 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if (_is_among(optimizer, NEED_FULL_TENSORS) or fused_adagrad) and _holds_shards(optimizer):
         _handles[optimizer] = optimizer.register_step_pre_hook(_step_on_full_tensors)
 
-# %% ../../nbs/api/sharding/optimizers.ipynb #84b3cc43
+# %% ../../nbs/api/sharding/optimizers.ipynb #0cc7f3c8
 def _in_optimizer_step() -> bool:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(file.endswith("torch/optim/optimizer.py") for file in files)
 
 
 def _item(tensor: DTensor) -> Any:
-    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     if all(placement.is_replicate() for placement in tensor.placements):
         return local_part(tensor).item()
-    if _in_optimizer_step() or all(size == 1 or p.is_replicate() for size, p in sizes):
-        return whole_tensor(tensor).item()
-    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    warnings.warn(
-        "This number comes from this rank's shard alone. For that of the whole tensor, call "
-        ".full_tensor() before .item() or float(), on every rank.",
-        stacklevel=next(i for i, file in enumerate(frames, 1) if i > 2 and "/torch/" not in file),
-    )
-    return local_part(tensor).item()
+    if is_split(tensor) and not _in_optimizer_step():
+        raise ConfigError(
+            "This value comes from a sharded tensor, and this rank has only its own part of it. "
+            "Call .full_tensor() on every rank before .item(), float() or an if, as in "
+            "weight.mean().full_tensor().item(). For this rank's part, call .to_local()."
+        )
+    return whole_tensor(tensor).item()
 
 
 @cache

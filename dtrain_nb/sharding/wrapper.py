@@ -21,6 +21,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from ..models.causal_lm import conditional_modules
+from ..models.peft_methods import adapter_parameters
 from ..models.registry import adapt_to_device, family_of
 from ..runtime.collectives import together
 from ..runtime.devices import is_accelerator
@@ -136,6 +137,18 @@ def _with_unshardable(model: nn.Module, ignored: Iterable[nn.Parameter]) -> Igno
     return dict.fromkeys((*ignored, *whole))
 
 
+def _master_dtypes(
+    model: nn.Module, uncast: set[str], upcast_trainable: bool
+) -> dict[nn.Parameter, torch.dtype]:
+    """The parameters to store in full precision, with that dtype."""
+    chosen = adapter_parameters(model)  # an inactive adapter is frozen, and may train later
+    chosen.update(map(model.get_parameter, uncast))
+    if upcast_trainable:
+        chosen.update(p for p in model.parameters() if p.requires_grad)
+    floats = (p for p in chosen if p.is_floating_point())
+    return dict.fromkeys(floats, precision.master_dtype(model))
+
+
 def shard_unchecked(
     model: nn.Module,
     config: FSDPConfig,
@@ -149,12 +162,8 @@ def shard_unchecked(
     if config.tile_tokens:
         tile_mlps(find_mlps(blocks), config.tile_tokens)
     round_layers(model, config, world.device, ignored)
-    master, uncast = precision.master_dtype(model), precision.fp32_parameter_names(model)
-    upcast = {
-        p: master
-        for name, p in model.named_parameters()
-        if p.is_floating_point() and (name in uncast or (p.requires_grad and upcast_trainable))
-    }
+    uncast = precision.fp32_parameter_names(model)
+    upcast = _master_dtypes(model, uncast, upcast_trainable)
     options = _fsdp_options(config, dtype, world)
     attention = _adapt_forwards(model, blocks, config, world)
     if family_of(model).name == "generic" and dtype in precision.HALF:
@@ -240,7 +249,7 @@ def fsdp_wrapper(
 ) -> Model:
     """Shard `model` over all ranks, in place, and return it. Call it on every rank.
 
-    All ranks start from rank 0's weights, and those that train are kept in fp32. Make the
+    All ranks start from rank 0's weights. Adapters and what trains are kept in fp32. Make the
     optimizer after this call. Wrapping again with the same options does nothing.
     """
     world = init_distributed()

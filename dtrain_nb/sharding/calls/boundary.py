@@ -89,6 +89,7 @@ class Boundary:
         self.streamer, self.compiled = streamer, compiled
         self.model, self.dtype, self.world, self.attention = model, dtype, world, attention
         self.groups = fsdp_state.parameter_groups(model)
+        self.dtypes_when_sharded = guards.trainable_dtypes(self.groups)
         self.unused = UnusedParameters(model, world.device) if world.size > 1 else None
         self.operands = MixedOperands()
         self.operands.log = self.unused.gathered if self.unused else None
@@ -129,7 +130,7 @@ class Boundary:
             warnings.warn(message, stacklevel=1)
         self.reshard_stale()
         guards.require_same_parameters(self.groups)
-        guards.require_one_dtype(self.groups)
+        guards.require_one_dtype(self.groups, self.dtypes_when_sharded)
         if self.streamer:
             self.streamer.begin_pass()
         if torch.is_grad_enabled():

@@ -6,9 +6,11 @@
 __all__ = ['sharded_class', 'CastGuard', 'guard_methods']
 
 # %% ../../../nbs/api/sharding/calls/methods.ipynb #1adf2602
+import copyreg
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache, partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ...runtime.errors import ConfigError
+from ...runtime.tensors import is_split
 from ..memory.compilation import as_in_training
 
 # %% ../../../nbs/api/sharding/calls/methods.ipynb #77a11ac2
@@ -24,6 +27,8 @@ _REFUSED = {
     "__deepcopy__": "A sharded model can't be copied. Copy it before fsdp_wrapper, or use EMA.",
     "save_pretrained": "Each rank holds only a slice of this model. Call "
     "export_pretrained(model, folder) on all ranks to write a folder that from_pretrained opens.",
+    "save_lora_adapter": "Each rank holds only a slice of the adapter. Call "
+    "export_pretrained(model, folder) on all ranks.",
     "fuse_qkv_projections": "Each rank holds only a slice of the projections, so they can't be "
     "fused. Train without fusing. For inference, fuse the model that from_pretrained loads from "
     "an export.",
@@ -97,6 +102,26 @@ class CastGuard:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (nn.Module._apply, self.module)  # a copy of a submodule isn't FSDP's
 
+# %% ../../../nbs/api/sharding/calls/methods.ipynb #9d8cfb75
+def _reduce_shard(tensor: DTensor) -> Any:
+    return tensor.__reduce_ex__(2)
+
+
+def _reduce_if_whole(tensor: DTensor) -> Any:
+    if is_split(tensor):
+        raise ConfigError(
+            "This rank holds only a slice of a sharded tensor, so torch.save or pickle would lose "
+            "the rest. Save with a Checkpointer or export_pretrained(model, folder), or call "
+            ".full_tensor() on each tensor first, on every rank."
+        )
+    return _reduce_shard(tensor)
+
+
+def _guard_pickling() -> None:
+    copyreg.pickle(DTensor, _reduce_if_whole)
+    # A rank may still hand its shards to a process of its own, as torch's async_save does.
+    ForkingPickler.register(DTensor, _reduce_shard)
+
 # %% ../../../nbs/api/sharding/calls/methods.ipynb #4dca134d
 def guard_methods(
     model: nn.Module,
@@ -105,6 +130,7 @@ def guard_methods(
     streamed: Collection[torch.Tensor],
 ) -> None:
     """Put these guards on a freshly sharded `model`, which computes in `dtype`."""
+    _guard_pickling()
     refused = tuple(name for name in _REFUSED if name == "__deepcopy__" or hasattr(model, name))
     model.__class__ = sharded_class(type(model).__bases__[-1], refused)
     for module in (m for m in model.modules() if next(m.parameters(), None) is not None):

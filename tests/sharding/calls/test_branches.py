@@ -2,7 +2,8 @@
 
 import copy
 import gc
-import warnings
+import io
+import pickle
 import weakref
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from tests.sharding.common import (
     gradients,
     homemade_inputs,
     loss_of,
+    share,
     step,
     whole,
 )
@@ -377,20 +379,99 @@ def test_a_later_mixture_of_dtypes_is_explained(pools):
     pools(1).call(check)
 
 
-def test_a_number_from_one_shard_comes_with_a_warning(pools):
+def test_a_number_from_one_shard_is_refused(pools):
     def check():
         expected = tiny.build("llama").lm_head.weight.mean().item()
         weight = fsdp_wrapper(tiny.build("llama")).lm_head.weight.detach()
-        for read in torch.Tensor.item, float:
-            with pytest.warns(UserWarning, match="full_tensor") as said:
-                read(weight.mean())
-            assert said[0].filename == __file__
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            assert weight.mean().full_tensor().item() == pytest.approx(expected)
-            copied = fsdp_wrapper(tiny.build("llama"), FSDPConfig("NO_SHARD")).lm_head.weight
-            if init_distributed().rank == 0:  # which holds all of it, and needs no other
-                assert copied.detach().mean().item() == pytest.approx(expected)
+        copied = fsdp_wrapper(tiny.build("llama"), FSDPConfig("NO_SHARD")).lm_head.weight
+        assert weight.mean().full_tensor().item() == pytest.approx(expected)
+        if init_distributed().rank == 0:  # neither the error nor the replica needs another rank
+            for value in weight.mean(), weight.norm(), weight.max(), weight.isnan().any():
+                for read in torch.Tensor.item, float, bool:
+                    with pytest.raises(ConfigError, match="full_tensor"):
+                        read(value)
+            assert copied.detach().mean().item() == pytest.approx(expected)
+
+    pools(2).call(check)
+
+
+def test_saving_one_ranks_shards_is_refused(pools):
+    def check():
+        model, plain = fsdp_wrapper(Homemade(), fp32()), Homemade()
+        optimizer = torch.optim.Adam(model.parameters())
+        step(model, homemade_inputs())
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        step(plain, homemade_inputs())
+        assert norm.item() == pytest.approx(
+            nn.utils.clip_grad_norm_(plain.parameters(), 1e9).item()
+        )
+        optimizer.step()
+        for value in model.state_dict(), optimizer.state_dict(), model.head.weight:
+            with pytest.raises(ConfigError, match="export_pretrained"):
+                torch.save(value, io.BytesIO())
+        with pytest.raises(ConfigError, match="export_pretrained"):
+            pickle.dumps(model.head)
+        with pytest.raises(ConfigError, match="export_pretrained"):
+            fsdp_wrapper(tiny.build("flux")).save_lora_adapter("unused")
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+
+        torch.save(fsdp_wrapper(Homemade(), fp32("NO_SHARD")).state_dict(), file := io.BytesIO())
+        stored = torch.load(io.BytesIO(file.getvalue()))
+        assert torch.equal(stored["head.weight"].to_local(), plain.head.weight)
+
+    pools(2).call(check)
+
+
+def adapters_in_bf16():
+    """As transformers adds them: in the base's dtype, with only the last one active."""
+    model = tiny.build("llama").bfloat16()
+    options = {"r": 4, "init_lora_weights": False, "modules_to_save": ["norm"], "use_dora": True}
+    torch.manual_seed(0)
+    for name, target in ("one", "q_proj"), ("two", "v_proj"):
+        model.add_adapter(LoraConfig(target_modules=[target], **options), name)
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"sharding_strategy": "NO_SHARD"}, {"cpu_offload": "frozen", "recompute": "full"}],
+    ids=str,
+)
+def test_an_adapter_that_was_inactive_at_wrapping_trains_as_an_active_one(pools, options):
+    def trained(active_at_wrapping):
+        model, batch = adapters_in_bf16(), share(tiny.inputs("llama", 4))
+        model.set_adapter(active_at_wrapping)
+        step(fsdp_wrapper(model, FSDPConfig(**options)), batch)
+        model.set_adapter("one")
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        for _ in range(2):
+            step(model, batch)
+            optimizer.step()
+        return whole({name: p for name, p in model.named_parameters() if p.requires_grad})
+
+    def check():
+        late, early = trained("two"), trained("one")
+        assert {weight.dtype for weight in late.values()} == {torch.float32}
+        assert error(late, early) == 0 < error(late, {k: start[k] for k in late})
+
+    start = adapters_in_bf16().state_dict()
+    pools(2).call(check)
+
+
+def test_unfreezing_weights_in_half_precision_is_refused_and_the_advice_works(pools):
+    def check():
+        model, batch = Homemade().bfloat16(), homemade_inputs()
+        model.head.requires_grad_(False)
+        step(fsdp_wrapper(model), batch)
+        model.requires_grad_(False).head.requires_grad_(True)
+        with pytest.raises(ConfigError, match=r"unfrozen after sharding.*freeze them afterwards"):
+            step(model, batch)
+
+        model = fsdp_wrapper(Homemade().bfloat16())
+        model.head.requires_grad_(False)
+        step(model, batch)
+        model.requires_grad_(False).head.requires_grad_(True)
+        assert step(model, batch)[1]["head.weight"].dtype == torch.float32
 
     pools(2).call(check)
 
