@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from .agreement import require_same_dataset
 from dtrain_nb.data.collate import (
     Collate,
     Shapes,
@@ -240,6 +241,7 @@ def make_loader(
         key_of: Any = shapes if shapes is not None else _any_shape if collate_fn else shape_of
         reader = StreamReader(dataset, sampler, collate_fn or collate, key_of)
         return Loader(_open_stream(reader, num_workers, device), device, sp)
+    require_same_dataset(dataset, num_workers)
     sampler.groups = shape_groups(dataset, shapes, padded=collate_fn is not None)
     steps = IndexedSteps(StepDataset(dataset, sampler, collate_fn or collate), num_workers, device)
     require_same({"the samples' shapes": digest(steps.fingerprint)}, _WHOLE_DATASET)
