@@ -1,4 +1,4 @@
-"""Reopening a cache of 20,000 images, beside hashing every image and verifying every entry."""
+"""Reopening a cache of 20,000 images, beside hashing and decoding every image."""
 
 import io
 import shutil

@@ -115,8 +115,14 @@ def _qwen_image(cls=diffusers.QwenImagePipeline, **config):
 
 @contextmanager
 def small_sources(pixels=64 * 64):
-    """Qwen's editing pipelines scale each source to an area of `pixels`, in place of 1024²."""
+    """Qwen's editing pipelines and Kontext scale a source to `pixels`, in place of 1024²."""
     with ExitStack() as patches:
+        kontext = import_module("diffusers.pipelines.flux.pipeline_flux_kontext")
+        sizes = [
+            tuple(round(side * pixels**0.5 / 1024) for side in size)
+            for size in kontext.PREFERRED_KONTEXT_RESOLUTIONS
+        ]
+        patches.enter_context(mock.patch.object(kontext, "PREFERRED_KONTEXT_RESOLUTIONS", sizes))
         for name in ("edit", "edit_plus"):
             module = import_module(f"diffusers.pipelines.qwenimage.pipeline_qwenimage_{name}")
 

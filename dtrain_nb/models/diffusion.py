@@ -50,7 +50,10 @@ class DiffusionFamily(PipelineFamily):
     input_layer = ""
 
     def scheduler_config(self, model: nn.Module) -> dict[str, Any]:
-        """The settings of the scheduler that was published with the model."""
+        """The settings of the scheduler to train with.
+
+        The library's families give the usual ones, for a model and data that come with none.
+        """
         return {}
 
     def token_count(self, latents: torch.Tensor) -> int:
@@ -58,7 +61,7 @@ class DiffusionFamily(PipelineFamily):
         return latents.shape[2:].numel() // 4
 
     def dynamic_mu(self, tokens: int) -> float | None:
-        """The `mu` that the pipeline gives its scheduler, if not from the scheduler's settings."""
+        """The `mu` of a dynamic shift in training, if not that of the scheduler's settings."""
         return None
 
     def noise_range(

@@ -91,7 +91,6 @@ class Case:
             "num_frames": FRAMES,
             "image": self.sources[0] if len(self.sources) == 1 else self.sources,
             "max_area": WIDTH * HEIGHT,
-            "_auto_resize": False,
             "use_resolution_binning": False,
             "output_type": "np",
         }

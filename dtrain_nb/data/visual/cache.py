@@ -41,7 +41,7 @@ def tensors_digest(tensors: Mapping[str, torch.Tensor]) -> str:
     return total.hexdigest()
 
 # %% ../../../nbs/api/data/visual/cache.ipynb #c670db05
-FORMAT = "v1"  # the subfolder; another layout or another way to prepare images gets another
+FORMAT = "v1"  # the subfolder; another layout, or a change to every entry, gets another
 Sample = dict[str, torch.Tensor]
 
 
@@ -147,8 +147,12 @@ class ImageDataset(Dataset[Sample]):
     def collate(samples: Sequence[Sample]) -> Sample:
         """Stack `samples`. Captions that differ in length are padded, and get a "prompt_mask"."""
         masks = {"prompt_embeds": "prompt_mask", "empty_prompt_embeds": "empty_prompt_mask"}
-        rest = [{k: v for k, v in sample.items() if k not in masks} for sample in samples]
+        ragged = {*masks, "scheduler_config"}
+        rest = [{k: v for k, v in sample.items() if k not in ragged} for sample in samples]
         batch: Sample = default_collate(rest)
+        if all("scheduler_config" in sample for sample in samples):  # JSON, so spaces can pad it
+            configs = [sample["scheduler_config"] for sample in samples]
+            batch["scheduler_config"] = pad_sequence(configs, True, padding_value=ord(" "))
         for key in filter(samples[0].__contains__, masks):
             texts = [sample[key] for sample in samples]
             batch[key] = pad_sequence(texts, batch_first=True)

@@ -6,12 +6,15 @@
 __all__ = ['encode_images', 'encode_videos']
 
 # %% ../../../nbs/api/data/visual/encoding.ipynb #9818d5b0
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import work_sharing
-from .cache import ImageDataset, SampleEntries, digest, entry_path
+from .cache import ImageDataset, Sample, SampleEntries, digest, entry_path
 from .caption_files import Findings
 from .encoders import Encoders
 from .entries import CaptionEntries, LatentEntries, MaskEntries, entry_shape
@@ -20,6 +23,7 @@ from .images import ASPECT_RATIOS, bucket_sizes
 from .index import FileIndex, attempt
 from .media import Media
 from .videos import checked_fps, frame_buckets, require_av
+from ...models.pipelines import scheduler_settings
 from ...runtime.collectives import require_same, say, together
 from ...runtime.errors import ConfigError
 from ...runtime.world import launched_world
@@ -70,7 +74,20 @@ def _wait_for_folders(folders: Folders) -> None:
     if launched_world().size > 1:
         work_sharing.wait_for_files(look, agreed)
 
+# %% ../../../nbs/api/data/visual/encoding.ipynb #ba263dd5
+def _shared_entries(encoders: Encoders) -> Sample:
+    shared = dict(encoders.family.shared_entries(encoders.pipeline))
+    scheduler = getattr(encoders.pipeline, "scheduler", None)
+    if scheduler is not None:
+        settings = scheduler_settings(scheduler)
+        text = json.dumps(settings, sort_keys=True, default=lambda array: array.tolist())
+        shared["scheduler_config"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
+    return shared
+
 # %% ../../../nbs/api/data/visual/encoding.ipynb #fba32a5f
+_INDEX_VERSION = 2  # raise it when a check finds out more about a file, so all are checked again
+
+
 def _encode_folder(
     encoders: Encoders, media: Media, folders: Folders, cache: Path, skip_bad: bool, **options: Any
 ) -> ImageDataset:
@@ -81,8 +98,9 @@ def _encode_folder(
         examples = _check_source_counts(encoders, folders, examples, findings)
         latents = LatentEntries(encoders, media, str(cache))
         captions, masks = CaptionEntries(latents), MaskEntries(latents)
-        shared = dict(encoders.family.shared_entries(encoders.pipeline))
-        index = FileIndex(entry_path(str(cache), "index", digest(folders, latents.clip_key)))
+        shared = _shared_entries(encoders)
+        index_key = digest(folders, latents.clip_key, _INDEX_VERSION)
+        index = FileIndex(entry_path(str(cache), "index", index_key))
     inputs = {
         "their files": [names, [(len(e.sources), bool(e.mask)) for e in examples]],
         "their captions": [[e.caption for e in examples], findings.problems, skip_bad],
@@ -91,16 +109,16 @@ def _encode_folder(
         "their text encoders": captions.key,
     }
     advice = (
-        "All need the same pipeline, options and folders. If they have those, the file system is "
-        "slow to show new files: make the same call again."
+        "All need the same pipeline, options and folders, and the same values in the globals that "
+        "your own family uses. If they have those, the file system is slow to show new files: "
+        "make the same call again."
     )
     require_same({name: digest(value).encode() for name, value in inputs.items()}, advice)
     for notice in findings.notices:
         say(notice)
 
     root = f"{folders.targets}/"
-    sources = [path for example in examples for path in example.sources]
-    latents.check([root + name for name in names] + sources, index)
+    latents.check([root + name for name in names], examples, index)
     masks.check(examples, index)
     bad = latents.problems
     examples = [e for e in examples if not bad.keys() & {e.target, e.mask, *e.sources}]
@@ -117,20 +135,26 @@ def _encode_missing(
     captions: CaptionEntries,
     index: FileIndex,
 ) -> list[SampleEntries]:
-    empty = "" if latents.encoders.captions_see_sources else captions.entry("")
+    full = {e.name: captions.entry(e.caption, e.sources) for e in examples}
+    if latents.encoders.captions_see_sources:
+        empty = {e.name: captions.entry("", e.sources) for e in examples}
+    else:
+        empty = dict.fromkeys(full, captions.entry(""))
+    captions.report_cut(full, index)
+    files = [path for example in examples for path in (example.target, *example.sources)]
+    new_files, new_masks = latents.encode(files), masks.encode(examples)
+    new_captions = captions.encode(index)
+    latents.report(files)
     entries = [
         SampleEntries(
             latents.entries[example.target],
-            captions.entry(example.caption, example.sources),
-            empty or captions.entry("", example.sources),
+            full[example.name],
+            empty[example.name],
             [latents.entries[path] for path in example.sources],
             masks.entries.get(example.name),
         )
         for example in examples
     ]
-    files = [path for example in examples for path in (example.target, *example.sources)]
-    new_files, new_masks = latents.encode(files), masks.encode(examples)
-    new_captions = captions.encode(index)
     kind = "clips" if latents.media.lengths else "images"
     say(
         f"Encoded {len(new_files)} of {len(files)} {kind} and {len(new_captions)} of "

@@ -84,6 +84,21 @@ class FileIndex:
                 self._current[path] = record
         return {path: record[1] for path, record in records.items()}
 
+    def remember(
+        self, kind: str, keys: Iterable[str], compute: Callable[[str], Any]
+    ) -> dict[str, Any]:
+        """`compute(key)` for each, where a key decides its result for good. A collective."""
+
+        def recall(key: str) -> Any:
+            name = f"{kind}: {key}"
+            return self._stored[name] if name in self._stored else compute(key)
+
+        unique = list(dict.fromkeys(keys))
+        found = map_over_ranks(unique, lambda mine: [recall(key) for key in mine])
+        results = dict(zip(unique, found, strict=True))
+        self._current.update({f"{kind}: {key}": result for key, result in results.items()})
+        return results
+
     def save(self) -> None:
         """Store the index from rank 0, if it has changed and the cache can be written."""
         if current_world().rank == 0 and self._current != self._stored:

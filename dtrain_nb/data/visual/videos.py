@@ -9,16 +9,25 @@ __all__ = ['MAX_FRAMES', 'is_video', 'require_av', 'read_clip', 'ClipInfo', 'che
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import chain, groupby, islice
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from PIL import Image
 
+from dtrain_nb.data.colours import (
+    BT2020,
+    SRGB,
+    UNTAGGED,
+    ColourSpace,
+    apply_profile,
+    tagged_space,
+    to_srgb,
+)
 from ...runtime.errors import ConfigError, require, whole_number
 
 MAX_FRAMES = 4096
@@ -64,6 +73,9 @@ def _decode(stream: Any) -> Iterator[Any]:
         name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(decoder.name)
         decoder = require_av().CodecContext.create(name, "r") if name else decoder
     for packet in stream.container.demux(stream):
+        # PyAV frees the name of such a profile twice, which would end the process.
+        if decoder.name == "png" and b"iCCP" in bytes(packet).partition(b"IDAT")[0]:
+            raise ConfigError("has PNG frames with an ICC profile; save it as H.264 or ProRes")
         for frame in decoder.decode(packet):
             if frame.is_corrupt:
                 raise ConfigError("has damaged frames; copy it again")
@@ -85,37 +97,57 @@ def _pick(frames: Iterator[Any], time_base: float, fps: float) -> Iterator[Any]:
         yield shown
         tick += 1
 
-
-def _picked_frames(stream: Any, fps: float, limit: int) -> Iterator[Any]:
-    return islice(_pick(_decode(stream), float(stream.time_base), fps), limit)
-
-# %% ../../../nbs/api/data/visual/videos.ipynb #3550305e
-# FFmpeg's LANCZOS, FULL_CHR_H_INT, ACCURATE_RND and BITEXACT. PyAV 17 names only the first.
-_SCALING = 0x200 | 0x2000 | 0x40000 | 0x80000
-_PQ, _HLG = 16, 18  # FFmpeg's numbers for the two HDR transfer functions
-_WHITE_NITS, _KNEE = 203, 0.75
-_BT2020_TO_BT709 = np.array(
-    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
-)
-
-
-def _nits(signal: NDArray[Any], transfer: int) -> Any:
-    if transfer == _PQ:
-        root = signal ** (1 / 78.84375)
-        return 1e4 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (16384 / 2610)
-    bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-    scene = np.where(signal <= 0.5, signal**2 / 3, bright)
-    luminance = scene @ np.array([[0.2627], [0.6780], [0.0593]], np.float32)
-    return 1000 * luminance**0.2 * scene
+# %% ../../../nbs/api/data/visual/videos.ipynb #90ea29ff
+def _deinterlace(frames: Iterator[Any], time_base: Any) -> Iterator[Any]:
+    """One frame for each of `frames`, which have one size and format."""
+    av, first = require_av(), next(frames)
+    graph = av.filter.Graph()
+    source = graph.add_buffer(None, first.width, first.height, first.format, time_base=time_base)
+    # bwdif halves the unit of time, and settb restores it.
+    filters = graph.add("bwdif", "mode=send_frame"), graph.add("settb", str(time_base))
+    graph.link_nodes(source, *filters, graph.add("buffersink")).configure()
+    for frame in chain([first], frames, [None]):  # None ends the stream
+        graph.push(frame)
+        with suppress(av.BlockingIOError, av.EOFError):  # it waits for the next frame, or is done
+            while True:
+                yield graph.pull()
 
 
-def _tone_map(signal: NDArray[Any], transfer: int) -> Any:
-    """HDR values from 0 to 1, as values for an ordinary screen."""
-    light = (_nits(signal, transfer) @ _BT2020_TO_BT709.T / _WHITE_NITS).clip(0)
-    over = (light - _KNEE).clip(0)
-    return (light - over + over / (1 + over / (1 - _KNEE))) ** (1 / 2.4)
+def _progressive(stream: Any) -> Iterator[Any]:
+    def layout(frame: Any) -> tuple[Any, ...]:
+        return frame.interlaced_frame, frame.width, frame.height, frame.format.name
+
+    for (interlaced, *_), frames in groupby(_decode(stream), layout):
+        if interlaced:
+            yield from _deinterlace(frames, stream.time_base)
+        else:
+            yield from frames
+
+# %% ../../../nbs/api/data/visual/videos.ipynb #4ff2c2a9
+_HD_MATRIX, _UHD_MATRIX = 1, 9  # the tags of BT.709's and BT.2020's
+_KNOWN_MATRICES = (*UNTAGGED, _HD_MATRIX, 4, 5, 6, 7, _UHD_MATRIX)
+
+
+def _colours(frame: Any) -> tuple[int | None, ColourSpace]:
+    """The matrix that a player takes, if it isn't FFmpeg's choice, and the frame's colour space."""
+    if frame.colorspace not in _KNOWN_MATRICES:
+        raise ConfigError(
+            f"has colours that can't be converted (matrix {frame.colorspace}); save it as BT.709"
+        )
+    space, layout = tagged_space(frame.color_primaries, frame.color_trc), frame.format
+    has_chroma = len(layout.components) > 2 and not layout.is_rgb
+    if has_chroma and frame.colorspace in UNTAGGED:
+        if space.primaries == BT2020:
+            return _UHD_MATRIX, space
+        if frame.width >= 1280 or frame.height > 576:
+            return _HD_MATRIX, space
+    return None, space
 
 # %% ../../../nbs/api/data/visual/videos.ipynb #bca4b754
+# FFmpeg's LANCZOS, FULL_CHR_H_INT, ACCURATE_RND and BITEXACT. PyAV 17 names only the first.
+_SCALING = 0x200 | 0x2000 | 0x40000 | 0x80000
+
+
 class _Display:
     """How a player shows the frames of `stream`, of which `frame` is one."""
 
@@ -125,21 +157,43 @@ class _Display:
         self.transposed = abs(b) > abs(a)
         self.steps = np.sign([b, c] if self.transposed else [d, a])  # -1 flips rows or columns
         self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        self.profile = bytes(frame.side_data.get("ICC_PROFILE") or b"")
         self.scaler = require_av().video.reformatter.VideoReformatter()
 
     def size(self, frame: Any) -> tuple[int, int]:
         width, height = max(1, round(frame.width * self.pixel_aspect)), frame.height
         return (height, width) if self.transposed else (width, height)
 
+    def conversions(self, frame: Any) -> set[str]:
+        """The steps that `frame` needs, beyond those that a cache's keys take for granted."""
+        matrix, space = _colours(frame)
+        steps = set()
+        if frame.interlaced_frame:
+            steps.add("deinterlace")
+        if matrix:
+            steps.add(f"matrix {matrix}")
+        if self.profile and not space.is_hdr:
+            steps.add("profile")
+        elif space != SRGB and not (space.is_hdr and space.primaries == BT2020):
+            steps.add(str(tuple(space)))
+        return steps
+
     def _scaled(self, frame: Any, width: int, height: int) -> Any:
-        hdr = frame.color_trc in (_PQ, _HLG)
-        layout, peak = ("rgba64le", 65535) if hdr else ("rgba", 255)
+        matrix, space = _colours(frame)
+        if matrix:
+            frame.colorspace = matrix
+        layout, peak = ("rgba", 255) if space == SRGB else ("rgba64le", 65535)
         scaled = self.scaler.reformat(
             frame, width, height, layout, interpolation=_SCALING, threads=1
         )
         values = scaled.to_ndarray().astype(np.float32) / peak
         colour, alpha = values[..., :3], values[..., 3:]
-        return (_tone_map(colour, frame.color_trc) if hdr else colour) * alpha + 1 - alpha
+        if self.profile and not space.is_hdr:
+            image = Image.fromarray((colour * 255).round().astype(np.uint8))
+            colour = np.asarray(apply_profile(image, self.profile), np.float32) / 255
+        else:
+            colour = to_srgb(colour, space)
+        return colour * alpha + 1 - alpha
 
     def render(self, frame: Any, width: int, height: int) -> torch.Tensor:
         """`frame` scaled to cover this size and cropped at the centre: (3, height, width)."""
@@ -158,7 +212,7 @@ def read_clip(path: Path, fps: float, size: tuple[int, int], count: int) -> torc
     """The first `count` frames at `fps` and this `size`: (3, count, height, width), in uint8."""
     frames: list[torch.Tensor] = []
     with _open(path) as stream:
-        for frame in _picked_frames(stream, fps, count):
+        for frame in islice(_pick(_progressive(stream), float(stream.time_base), fps), count):
             if not frames:
                 display = _Display(stream, frame)
             frames.append(display.render(frame, *size))
@@ -191,15 +245,22 @@ def _require_complete(path: Path, stream: Any) -> None:
                 raise ConfigError("is cut short; copy it again")
 
 
-def check_clip(path: Path, fps: float, limit: int) -> ClipInfo:
-    """Raise unless `path` is a whole video, and count at most `limit` of its frames at `fps`."""
+def check_clip(path: Path, fps: float, limit: int, conversions: set[str] | None = None) -> ClipInfo:
+    """Raise unless `path` is a whole video, and count at most `limit` of its frames at `fps`.
+
+    The conversions that those frames need are added to `conversions`.
+    """
     with _open(path) as stream:
         _require_complete(path, stream)
     with _open(path) as stream:
-        frames = _picked_frames(stream, fps, limit)
+        frames = islice(_pick(_decode(stream), float(stream.time_base), fps), limit)
         if (first := next(frames, None)) is None:
             raise ConfigError("has no frames")
-        return ClipInfo(_Display(stream, first).size(first), 1 + sum(1 for _ in frames))
+        display = _Display(stream, first)
+        steps = [display.conversions(frame) for frame in chain([first], frames)]
+        if conversions is not None:
+            conversions.update(*steps)
+        return ClipInfo(display.size(first), len(steps))
 
 # %% ../../../nbs/api/data/visual/videos.ipynb #3f663067
 def frame_buckets(frames: int | Sequence[int], step: int) -> list[int]:

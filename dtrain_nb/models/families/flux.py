@@ -6,6 +6,7 @@
 __all__ = ['Flux']
 
 # %% ../../../nbs/api/models/families/flux.ipynb #f989c3d2
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -82,6 +83,15 @@ class Flux(DiffusionFamily):
 
     def source_counts(self, pipeline: Any) -> range:
         return range(2 if is_pipeline(pipeline, "FluxKontextPipeline") else 1)
+
+    def source_size(self, pipeline: Any, width: int, height: int) -> tuple[int, int]:
+        # Kontext takes the nearest of the sizes that it was trained on.
+        stock = import_module("diffusers.pipelines.flux.pipeline_flux_kontext")
+        step = self.size_step(pipeline)
+        ratio = max(1, width // step) / max(1, height // step)
+        sizes = stock.PREFERRED_KONTEXT_RESOLUTIONS
+        width, height = min(sizes, key=lambda size: abs(ratio - size[0] / size[1]))
+        return width - width % step, height - height % step
 
     def caption_options(self, pipeline: Any) -> dict[str, Any]:
         if pipeline.transformer is None:

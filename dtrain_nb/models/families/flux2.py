@@ -6,6 +6,7 @@
 __all__ = ['Flux2']
 
 # %% ../../../nbs/api/models/families/flux2.ipynb #ca178b7e
+import math
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +26,7 @@ from dtrain_nb.models.diffusion import (
 )
 from .flux import Flux
 from ..family import config_of
-from ..pipelines import call_default, standardized
+from ..pipelines import call_default, count_chat_tokens, is_pipeline, standardized
 from ..splitting import Cut, SplitPlan
 
 # %% ../../../nbs/api/models/families/flux2.ipynb #054807d7
@@ -52,11 +53,6 @@ class Flux2(DiffusionFamily):
 
     def scheduler_config(self, model: nn.Module) -> dict[str, Any]:
         return {"use_dynamic_shifting": True}
-
-    def dynamic_mu(self, tokens: int) -> float | None:
-        # It also depends on the number of sampling steps, which is 50 by default.
-        stock = import_module("diffusers.pipelines.flux2.pipeline_flux2")
-        return float(stock.compute_empirical_mu(tokens, 50))
 
     def snap(self, sigma: torch.Tensor) -> torch.Tensor:
         return Flux().snap(sigma)
@@ -85,6 +81,10 @@ class Flux2(DiffusionFamily):
     def source_counts(self, pipeline: Any) -> range:
         return range(len(SOURCE_KEYS) + 1)
 
+    def source_size(self, pipeline: Any, width: int, height: int) -> tuple[int, int]:
+        scale = min(1, math.sqrt(1024**2 / (width * height)))  # a small source keeps its size
+        return int(width * scale), int(height * scale)
+
     def encode_pixels(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         found = vae.encode(pixels).latent_dist
         packed = SimpleNamespace(
@@ -97,6 +97,15 @@ class Flux2(DiffusionFamily):
     def caption_options(self, pipeline: Any) -> dict[str, Any]:
         layers = call_default(pipeline, "text_encoder_out_layers")
         return {**super().caption_options(pipeline), "text_encoder_out_layers": layers}
+
+    def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
+        tokenizer = pipeline.tokenizer
+        if is_pipeline(pipeline, "Flux2KleinPipeline"):
+            return count_chat_tokens(tokenizer, caption, thinking=False) - max_sequence_length
+        stock = import_module("diffusers.pipelines.flux2.pipeline_flux2")
+        chats = stock.format_input([caption], pipeline.system_message)
+        tokens = tokenizer.apply_chat_template(chats, tokenize=True, return_dict=True)
+        return len(tokens["input_ids"][0]) - max_sequence_length
 
     def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
         return {"prompt_embeds": pipeline.encode_prompt(caption, **options)[0][0]}

@@ -80,6 +80,9 @@ class PixArt(DiffusionFamily):
             "do_classifier_free_guidance": False,
         }
 
+    def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
+        return super().tokens_cut(pipeline, caption.lower(), max_sequence_length)
+
     def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
         embeds, mask, *_ = pipeline.encode_prompt(caption, **options)
         return {"prompt_embeds": embeds[mask.bool()]}

@@ -26,17 +26,18 @@ from dtrain_nb.models.diffusion import (
     unpack_target,
 )
 from ..family import unwrap
-from ..pipelines import is_pipeline, standardized
+from ..pipelines import count_tokens, is_pipeline, standardized
 from ..splitting import Cut, SplitPlan
 from ...runtime.host_copies import on_host
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #1ef2cfa0
 _EDIT, _EDIT_PLUS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
+_EDITING_MODULE = "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus"
 
 
 def _shown_to_encoder(pipeline: Any, sources: list[Any]) -> Any:
     """The `image` that an editing pipeline gives its `encode_prompt`."""
-    stock = import_module("diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus")
+    stock = import_module(_EDITING_MODULE)
     plus, resize = is_pipeline(pipeline, _EDIT_PLUS), pipeline.image_processor.resize
     area = stock.CONDITION_IMAGE_SIZE if plus else stock.VAE_IMAGE_SIZE
     shown = [
@@ -118,6 +119,11 @@ class QwenImage(DiffusionFamily):
             return range(1, len(SOURCE_KEYS) + 1)
         return range(1, 2) if is_pipeline(pipeline, _EDIT) else range(1)
 
+    def source_size(self, pipeline: Any, width: int, height: int) -> tuple[int, int]:
+        stock = import_module(_EDITING_MODULE)
+        width, height = stock.calculate_dimensions(stock.VAE_IMAGE_SIZE, width / height)
+        return width, height
+
     def encode_pixels(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         posterior = vae.encode(pixels[:, :, None]).latent_dist  # a video of one frame
         mean, std = standardized(posterior, vae.config.latents_mean, vae.config.latents_std)
@@ -125,6 +131,13 @@ class QwenImage(DiffusionFamily):
 
     def captions_see_sources(self, pipeline: Any) -> bool:
         return is_pipeline(pipeline, _EDIT, _EDIT_PLUS)
+
+    def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
+        if self.captions_see_sources(pipeline):  # the editing pipelines cut nothing
+            return 0
+        length = count_tokens(pipeline.tokenizer, pipeline.prompt_template_encode.format(caption))
+        kept = min(max_sequence_length, pipeline.tokenizer_max_length)
+        return int(length - pipeline.prompt_template_encode_start_idx - kept)
 
     def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
         if self.captions_see_sources(pipeline):

@@ -63,6 +63,11 @@ class StableDiffusion3(DiffusionFamily):
         without_t5 = pipeline.text_encoder_3 is None and pipeline.transformer is not None
         return [name for name in names if not (without_t5 and name.endswith("_3"))]
 
+    def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
+        if pipeline.text_encoder_3 is None:  # only CLIP reads it
+            max_sequence_length = pipeline.tokenizer_max_length
+        return super().tokens_cut(pipeline, caption, max_sequence_length)
+
     def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
         embeds, _, pooled, _ = pipeline.encode_prompt(
             caption, None, None, do_classifier_free_guidance=False, **options

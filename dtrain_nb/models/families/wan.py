@@ -9,6 +9,7 @@ __all__ = ['Wan']
 import math
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -167,6 +168,10 @@ class Wan(DiffusionFamily):
         if not note_experts(pipeline):
             return {}
         return {"expert_boundary": torch.tensor(pipeline.config.boundary_ratio)}
+
+    def cleaned_caption(self, pipeline: Any, caption: str) -> str:
+        # It does more where ftfy is installed.
+        return str(import_module("diffusers.pipelines.wan.pipeline_wan").prompt_clean(caption))
 
     def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
         if is_pipeline(pipeline, "WanImageToVideoPipeline"):

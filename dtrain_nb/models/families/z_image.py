@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..diffusion import DiffusionFamily, Tensors
+from ..pipelines import count_chat_tokens
 from ..splitting import Cut, SideAttention, SplitPlan
 from ...runtime.errors import ConfigError
 from ...runtime.host_copies import on_host, upload
@@ -78,6 +79,9 @@ class ZImage(DiffusionFamily):
 
     def resolution(self, pipeline: Any) -> int:
         return 1024
+
+    def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
+        return count_chat_tokens(pipeline.tokenizer, caption, thinking=True) - max_sequence_length
 
     def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
         (embeds,), _ = pipeline.encode_prompt(caption, do_classifier_free_guidance=False, **options)

@@ -34,6 +34,7 @@ from dtrain_nb.training.objectives.noise_schedules import (
     posterior_kl,
     scheduler_shift,
     shifted,
+    training_scheduler,
 )
 
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #8a4ef76a
@@ -79,7 +80,7 @@ def flow_matching_loss(
     model: nn.Module,  # Qwen-Image, FLUX, SD3, Z-Image, Wan, or one of a family of your own
     batch: Batch,  # From `make_loader`, on a dataset of `encode_images` or `encode_videos`
     *,
-    scheduler: Any = None,  # Shift as this does; by default the pipeline's, or the published one
+    scheduler: Any = None,  # Shift as this does; by default the pipeline's, or the model's own
     shift: float | None = None,  # A fixed shift of the noise levels, in place of the scheduler's
     timesteps: str = "logit_normal",  # How levels are drawn before the shift; or "uniform"
     caption_dropout: float = 0.0,  # The probability that a caption becomes the empty one
@@ -96,7 +97,7 @@ def flow_matching_loss(
     if shift is None:
         if scheduler is None and pipeline is not None:
             scheduler = pipeline.scheduler
-        config = family.scheduler_config(model) if scheduler is None else scheduler.config
+        config = training_scheduler(family, model, batch, scheduler)
         tokens = family.token_count(clean)
         shift = scheduler_shift(config, tokens, family.dynamic_mu(tokens))
     noise_range = _range_to_train(family.noise_range(model, batch, pipeline), noise_range)
@@ -123,13 +124,13 @@ def ddpm_loss(
     model: nn.Module,  # PixArt, a `UNet2DModel`, or one of a family of your own
     batch: Batch,  # From `make_loader`. With no VAE, its "latents" are pixels from -1 to 1
     *,
-    scheduler: Any = None,  # Gives the betas and the kind of prediction; by default DDPM's
+    scheduler: Any = None,  # Gives the betas and the kind of prediction; by default the model's
     caption_dropout: float = 0.0,  # The probability that a caption becomes the empty one
     variance_weight: float = 0.0,  # 1 trains the variance channels too, with the hybrid loss
 ) -> torch.Tensor:
     """The mean squared error of the predicted noise, or of what `scheduler` has it predict."""
     family = diffusion_family(model, "ddpm_loss")
-    config = family.scheduler_config(model) if scheduler is None else scheduler.config
+    config = training_scheduler(family, model, batch, scheduler)
     kind = config.get("prediction_type", "epsilon")
     check_choice("prediction_type", kind, ["epsilon", "v_prediction", "sample"])
     clean = clean_latents(family, batch)

@@ -44,6 +44,7 @@ def test_sources_pair_up_by_name_and_keep_their_order(tmp_path):
     assert all(flow_matching_loss(pipeline.transformer, batch).isfinite() for batch in batches)
 
 
+@tiny_pipelines.small_sources()
 def test_every_unpaired_file_is_named(tmp_path):
     after = fill(tmp_path / "after", *(f"{name}.png" for name in "abcdefg"))
     before = fill(tmp_path / "before", "a.png", "c.png", "c.jpg", "d_0.png", "d_1.png", "z.png")
