@@ -2106,6 +2106,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'dtrain_nb/data/visual/videos.py'),
                                               'dtrain_nb.data.visual.videos._deinterlace': ( 'api/data/visual/videos.html#_deinterlace',
                                                                                              'dtrain_nb/data/visual/videos.py'),
+                                              'dtrain_nb.data.visual.videos._is_narrow_grey': ( 'api/data/visual/videos.html#_is_narrow_grey',
+                                                                                                'dtrain_nb/data/visual/videos.py'),
                                               'dtrain_nb.data.visual.videos._open': ( 'api/data/visual/videos.html#_open',
                                                                                       'dtrain_nb/data/visual/videos.py'),
                                               'dtrain_nb.data.visual.videos._pick': ( 'api/data/visual/videos.html#_pick',

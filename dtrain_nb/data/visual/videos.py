@@ -143,6 +143,11 @@ def _colours(frame: Any) -> tuple[int | None, ColourSpace]:
             return _HD_MATRIX, space
     return None, space
 
+
+def _is_narrow_grey(frame: Any) -> bool:
+    """Whether greyscale runs from 16 to 235. FFmpeg's scaler heeds that tag only for colour."""
+    return bool(frame.format.name.startswith("gray") and frame.color_range == 1)
+
 # %% ../../../nbs/api/data/visual/videos.ipynb #bca4b754
 # FFmpeg's LANCZOS, FULL_CHR_H_INT, ACCURATE_RND and BITEXACT. PyAV 17 names only the first.
 _SCALING = 0x200 | 0x2000 | 0x40000 | 0x80000
@@ -170,6 +175,8 @@ class _Display:
         steps = set()
         if frame.interlaced_frame:
             steps.add("deinterlace")
+        if _is_narrow_grey(frame):
+            steps.add("narrow grey")
         if matrix:
             steps.add(f"matrix {matrix}")
         if self.profile and not space.is_hdr:
@@ -188,6 +195,8 @@ class _Display:
         )
         values = scaled.to_ndarray().astype(np.float32) / peak
         colour, alpha = values[..., :3], values[..., 3:]
+        if _is_narrow_grey(frame):
+            colour = ((255 * colour - 16) / 219).clip(0, 1)
         if self.profile and not space.is_hdr:
             image = Image.fromarray((colour * 255).round().astype(np.uint8))
             colour = np.asarray(apply_profile(image, self.profile), np.float32) / 255

@@ -187,6 +187,18 @@ def test_an_hdr_clip_has_its_own_primaries(tmp_path, primaries):
     assert played(path) == pytest.approx(255 * (LIGHT * 100 / 203) ** (1 / 2.4), abs=5)
 
 
+@pytest.mark.parametrize("color_range, levels", [(1, [0, 255]), (2, [16, 235])])
+def test_a_grey_clip_has_the_range_of_its_tag(tmp_path, color_range, levels):
+    with av.open(tmp_path / "a.mkv", "w") as file:
+        stream = file.add_stream("ffv1", 16, width=16, height=16, pix_fmt="gray")
+        stream.codec_context.color_range = color_range
+        for level in 16, 235:
+            frame = av.VideoFrame.from_ndarray(np.full((16, 16), level, np.uint8), "gray")
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    assert read(tmp_path / "a.mkv")[:, 0, 0, 0].tolist() == levels
+
+
 def test_a_clip_with_a_profile(tmp_path):
     def write(codec, format):
         picture = saved(Image.new("RGB", (16, 16), "red"), format, icc_profile=swapped_profile())
