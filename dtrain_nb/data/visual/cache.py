@@ -9,7 +9,6 @@ __all__ = ['FORMAT', 'Sample', 'digest', 'tensors_digest', 'entry_path', 'write_
 # %% ../../../nbs/api/data/visual/cache.ipynb #a0481b64
 import json
 import os
-import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +23,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, default_collate
 from xxhash import xxh3_128
 
-from ...runtime.errors import ConfigError, DtrainError
+from ..work_sharing import write_whole
+from ...runtime.errors import DtrainError
 
 # %% ../../../nbs/api/data/visual/cache.ipynb #d931e268
 def digest(*parts: Any) -> str:
@@ -52,22 +52,8 @@ def entry_path(cache: str, kind: str, key: str) -> str:
 
 def write_entry(entry: str, tensors: Mapping[str, torch.Tensor]) -> None:
     """Store `tensors` at the path `entry`, atomically."""
-    path = Path(entry)
     tensors = {name: x.detach().cpu().clone().contiguous() for name, x in tensors.items()}
-    data = save(tensors, metadata={"xxh3_128": tensors_digest(tensors)})
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(data)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(
-            f"The cache can't be written at {path.parent}: {error.strerror}. "
-            "Fix that and make the same call again; finished entries are kept."
-        ) from error
+    write_whole(Path(entry), save(tensors, metadata={"xxh3_128": tensors_digest(tensors)}))
 
 
 def read_entry(path: str) -> Sample | None:
