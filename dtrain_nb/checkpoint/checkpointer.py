@@ -16,11 +16,20 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from .attributes import CheckedAttributes
 from .interop.recipes import recipes_in
+from .load.hyperparameters import Texts, apply_changes, as_texts, given_in
 from .load.resuming import check_fully_loaded, load_state, open_sound
 from .progress import Progress, warn
+from .save.divergence import DivergedError, extremes, why_diverged
 from .save.overlap import hold_optimizers, stage_overlapped
-from .save.snapshot import Snapshot, kind_of, rng_state, take_snapshot
+from dtrain_nb.checkpoint.save.snapshot import (
+    Snapshot,
+    kind_of,
+    rng_state,
+    take_snapshot,
+    trainable_tensors,
+)
 from .save.staging import Stager, stream
 from dtrain_nb.checkpoint.save.write_plan import (
     Digests,
@@ -30,7 +39,13 @@ from dtrain_nb.checkpoint.save.write_plan import (
     plan_writes,
     summarise,
 )
-from .save.writer import Reports, Save, in_flight, wait_for_save
+from dtrain_nb.checkpoint.save.writer import (
+    Reports,
+    Save,
+    failure_of_save,
+    in_flight,
+    wait_for_save,
+)
 from dtrain_nb.checkpoint.store.folder import (
     aside_folder,
     check_fresh_start,
@@ -40,10 +55,11 @@ from dtrain_nb.checkpoint.store.folder import (
     open_folder,
 )
 from .store.listing import as_html, as_text, list_rows
-from .store.manifest import RNG_ENTRY, save_fields, write_manifest
+from .store.manifest import RNG_ENTRY, Manifest, save_fields, write_manifest
 from .store.retention import RetentionPolicy, lineage_of
-from ..runtime.collectives import check_same, gather_results, together
+from ..runtime.collectives import check_same, gather_results, say, together
 from ..runtime.errors import CheckpointError, ConfigError, check_choice, whole_number
+from ..runtime.paths import local_path
 from ..runtime.world import World, current_world, is_distributed_training
 
 # %% ../../nbs/api/checkpoint/checkpointer.ipynb #6bd476fe
@@ -62,8 +78,12 @@ def _world() -> World:
     return world
 
 # %% ../../nbs/api/checkpoint/checkpointer.ipynb #8df1d382
-class Checkpointer:
+class Checkpointer(CheckedAttributes):
     """Saves `state` into `folder`, and restores it in place. All ranks make every call."""
+
+    _changeable = ("state", "keep", "keep_best", "higher_is_better", "trainable_only")
+    _fixed = ("folder",)
+    _advice = "For another folder, make another Checkpointer."
 
     def __init__(
         self,
@@ -77,30 +97,39 @@ class Checkpointer:
     ) -> None:
         world = _world()
         with together():
-            if not isinstance(state, Mapping) or not state:
-                raise ConfigError(
-                    'state must be a dict such as {"model": model, "optimizer": opt}.'
-                )
-            for name, value in state.items():
-                kind_of(name, value)
-            if "://" in os.fspath(folder):
-                raise ConfigError(
-                    f"{folder} is not a folder. Mount the storage, and give its path."
-                )
-            keep = None if keep is None else whole_number("keep", keep, 1)
-            if whole_number("keep_best", keep_best, 0) and keep is None:
-                raise ConfigError("keep_best needs keep as well: without it, everything is kept.")
-            self.folder = Path(folder).expanduser().resolve()
-        self.state, self.trainable_only = state, trainable_only
+            self.folder = local_path("folder", folder).resolve()
+            self.state, self.trainable_only = state, trainable_only
+            self.keep, self.keep_best, self.higher_is_better = keep, keep_best, higher_is_better
         self._title = f"Checkpoints in {os.fspath(folder)}"
-        self._retention = RetentionPolicy(keep, keep_best, higher_is_better)
         self._lineage, self._stager = lineage_of(self.folder), Stager()
         self._resumed: int | None = None  # until the next commit
+        self._committed: int | None = None  # on rank 0, until the next save or resume
         self._unfinished: set[str] = set()
         self.wait()
         open_folder(self.folder, world)
         if world.rank == 0:
             self._lineage.scan()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state":
+            if not isinstance(value, Mapping) or not value:
+                raise ConfigError(
+                    'state must be a dict such as {"model": model, "optimizer": opt}.'
+                )
+            for entry, item in value.items():
+                kind_of(entry, item)
+            given_in(value, self.folder)
+            self._note_extremes(value)
+        if name == "keep" and value is not None:
+            whole_number("keep", value, 1)
+        if name == "keep_best" and whole_number("keep_best", value, 0) and self.keep is None:
+            raise ConfigError("keep_best needs keep as well: without it, everything is kept.")
+        super().__setattr__(name, value)
+
+    def _note_extremes(self, state: Mapping[str, Any]) -> None:
+        """Weights that are huge or infinite before any training are so on purpose."""
+        found = extremes(trainable_tensors(state))
+        self._extreme = {name for name, value in found.items() if not math.isnan(value)}
 
     def wait(self) -> None:
         """Return once the last save is committed. If it failed, raise on all ranks."""
@@ -116,7 +145,8 @@ class Checkpointer:
     ) -> None:
         """Save the state. Returns once it is copied to the host, and writes in the background."""
         world = _world()
-        self.wait()
+        if failure := failure_of_save(self.folder):
+            return self._save_after(failure, step, metric)
         snapshot, plain = Snapshot(), Digests()
 
         def prepare() -> Any:
@@ -124,13 +154,23 @@ class Checkpointer:
             step = whole_number("step", step, 0)
             if metric is None and self._resumed in (None, step):
                 metric = self._lineage.metric_of(step)  # or a periodic save would lose the best
+            bad_metric = metric is not None and _metric(metric) is None
             metric = _metric(metric)
             snapshot = self._snapshot(world)
             summary, plain = summarise(snapshot, world.size)
-            return {"step": step, "blocking": bool(blocking)}, new_token(), summary
+            weights = trainable_tensors(self.state)
+            health = why_diverged(weights, self._extreme), bad_metric or self._is_unproven(weights)
+            return {"step": step, "blocking": bool(blocking)}, new_token(), summary, *health
 
-        arguments, tokens, summaries = map(list, zip(*gather_results(prepare), strict=True))
+        answers = zip(*gather_results(prepare), strict=True)
+        arguments, tokens, summaries, faults, doubts = map(list, answers)
         check_same(arguments, "Call save alike on every rank.")
+        if any(faults):
+            raise DivergedError(next(filter(None, faults)))
+        if any(doubts):
+            self._lineage.unproven.add(step)
+        else:
+            self._lineage.unproven.clear()
         differences = compare_ranks(summaries, plain)
         save = Save(self.folder / f".saving-{tokens[0]}", step, world.rank, world.size)
         in_flight[self.folder], aside = save, aside_folder(self.folder)
@@ -141,11 +181,24 @@ class Checkpointer:
                 live = snapshot.tensors if overlap else {}
                 write = self._stage(save, plan, blocking, live, world)
         except CheckpointError:
-            save.abandon()  # every rank has heard of it
+            with together():  # every rank has heard of it
+                save.abandon()
             raise
         save.start(write, partial(self._commit, save, snapshot.records, fields, aside))
         if blocking:
             self.wait()
+
+    def _save_after(self, failure: str, step: int, metric: float | None) -> None:
+        """The last save failed. The disk may work again, and if it doesn't, this call raises."""
+        try:
+            self.save(step, blocking=True, metric=metric)
+        except CheckpointError as error:
+            raise type(error)(f"{error}\nBefore that: {failure}") from error.__cause__
+        warn(f"Step {step} is saved. Before that: {failure}")
+
+    def _is_unproven(self, weights: Mapping[str, Any]) -> bool:
+        """Finite weights may still overflow the loss, and their gradients then show it."""
+        return bool(extremes({name: w.grad for name, w in weights.items() if w.grad is not None}))
 
     def _snapshot(self, world: World) -> Snapshot:
         check_fully_loaded(self.state, self._unfinished)
@@ -158,6 +211,9 @@ class Checkpointer:
         self, save: Save, snapshot: Snapshot, metric: float | None, aside: Path
     ) -> dict[str, Any]:
         """Rank 0 makes room for `save`, and returns the first fields of its manifest."""
+        self._committed = None
+        if self._lineage.take_expected():
+            self._resumed = None
         with save.explaining_errors():
             self.folder.mkdir(parents=True, exist_ok=True)
             clear_leftovers(self.folder, spare=save.path)
@@ -167,6 +223,8 @@ class Checkpointer:
         recipes: dict[str, Any] = {}
         for name, value in self.state.items():
             recipes |= recipes_in(value, name) if isinstance(value, nn.Module) else {}
+        for entry, given in given_in(self.state, self.folder).items():
+            snapshot.records[entry]["given"] = as_texts(given.groups)
         return save_fields(save.step, save.id, self._lineage.run, metric) | {"models": recipes}
 
     def _stage(
@@ -201,8 +259,12 @@ class Checkpointer:
         """Rank 0, in the background, once every file is on the disk."""
         write_manifest(save.path, fields | manifest_fields(records, reports))
         self._lineage.commit(save.path, save.step, fields["metric"], self._resumed, aside)
-        save.committed, self._resumed = True, None
-        self._lineage.prune(self._retention, save.step)
+        save.committed, self._resumed, self._committed = True, None, save.step
+        self._prune(save.step)
+
+    def _prune(self, saved: int) -> None:
+        policy = RetentionPolicy(self.keep, self.keep_best, self.higher_is_better)
+        self._lineage.prune(policy, saved)
 
     def resume(
         self,
@@ -222,11 +284,23 @@ class Checkpointer:
                 check_fresh_start(self.folder)
             return 0
         found: int = reader.manifest["step"]
+        loaded = {e: item for e, item in self.state.items() if entries is None or e in entries}
+        given_in(loaded, self.folder)  # of an entry that was put in the state later
         load_state(reader, self.state, entries, world, self._unfinished)
-        self._resumed = found
+        self._resumed, self._committed = found, None
         if world.rank == 0:
             self._lineage.adopt(reader.manifest["run"])
+        with together():
+            self._note_extremes(self.state)
+            changes = apply_changes(loaded, self.folder, self._given_then(reader.manifest))
+        if changes:
+            say(f"Your changes since step {found} was saved apply: {'; '.join(changes)}.")
         return found
+
+    def _given_then(self, manifest: Manifest) -> dict[str, Texts]:
+        """The hyperparameters that the code gave the run in the checkpoint just loaded."""
+        records = manifest["entries"].items()
+        return {entry: record["given"] for entry, record in records if "given" in record}
 
     def _resume_arguments(self, step: int | None, only: list[str] | None) -> dict[str, Any]:
         if only == []:

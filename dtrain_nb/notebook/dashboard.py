@@ -132,10 +132,13 @@ class Dashboard:
     def add(self, rank: int, event: dict[str, Any]) -> None:
         """Record what one rank sent."""
         with self._lock:
-            self._content.add(rank, event)
             self._stale.update(self._due)
             if "saved" in event:
                 self._note("Saved step {:,} in {}.".format(*event["saved"]))
+            elif "not_saved" in event:
+                self._note("Step {:,} was NOT saved: {}".format(*event["not_saved"]))
+            else:
+                self._content.add(rank, event)
 
     def tick(self) -> None:
         """Refresh whatever has changed and is due."""
@@ -182,7 +185,7 @@ class Dashboard:
             if error:
                 ending = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             if self.is_shown or content.names or content.sample_names:
-                if "Saved step" not in content.html["note"]:
+                if "saved" not in content.html["note"].lower():  # an answer to a button is past
                     content.html["note"] = ""
                 content.write(ending)
                 if content.names:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['scopes', 'Hook', 'after_recovery', 'after_cell', 'around_cells', 'before_exit', 'visitors', 'while_waiting',
-           'dead_ranks', 'attention_operators', 'set_carrier', 'carrier_kept', 'publish', 'Inbox', 'Scope', 'listen',
-           'request', 'interrupt', 'uninterrupted', 'Hooks']
+           'dead_ranks', 'attention_operators', 'set_carrier', 'carrier_kept', 'publish', 'Inbox', 'Scope',
+           'CellStopped', 'listen', 'request', 'interrupt', 'uninterrupted', 'Hooks']
 
 # %% ../../nbs/api/runtime/events.ipynb #b0ceecc1
 import inspect
@@ -61,13 +61,25 @@ class Scope:
     def __init__(self) -> None:
         self.inboxes: list[Inbox] = []
         self.standing = Inbox(())  # for a listener that has no block to mark its end
+        self.stopped = False  # the user has pressed Stop, so no other loop may begin
 
     def request(self, name: str) -> bool:
+        """Pass on a request of the user's. False if nothing listens for it."""
+        taken = self.deliver(name)
+        if taken and name == "stop":
+            self.stopped = True
+        return taken
+
+    def deliver(self, name: str) -> bool:
         """Pass a request to those that listen for it. False if there are none."""
         listening = [inbox for inbox in (*self.inboxes, self.standing) if name in inbox.names]
         for inbox in listening:
             inbox.pending.add(name)
         return bool(listening)
+
+
+class CellStopped(KeyboardInterrupt):
+    """Ends a cell that would begin another training loop after Stop."""
 
 
 scopes = [Scope()]  # a pool's rank adds one for each task that it is in
@@ -86,7 +98,7 @@ def listen(*names: str) -> Iterator[Inbox]:
 
 def request(name: str) -> bool:
     """Pass a request to the innermost cell that listens for it, from any thread or handler."""
-    return any(scope.request(name) for scope in scopes[::-1])
+    return any(scope.deliver(name) for scope in scopes[::-1])
 
 # %% ../../nbs/api/runtime/events.ipynb #052ca216
 _held: list[bool] = []  # for each open block, whether an interrupt waits for it

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..checkpoint.attributes import CheckedAttributes
 from ..checkpoint.save.writer import wait_for_copies
 from ..checkpoint.store.names import named_parameters
 from ..runtime.errors import ConfigError
@@ -38,11 +39,14 @@ def _live_emas() -> WeakSet["EMA"]:
     return emas
 
 # %% ../../nbs/api/training/ema.ipynb #67da2e8f
-class EMA:
+class EMA(CheckedAttributes):
     """The exponential moving average of the trainable parameters of `model`.
 
     Build it after `fsdp_wrapper`. It starts at the present weights.
     """
+
+    _changeable, _fixed = ("decay",), ("model", "weights")
+    _advice = "load_state_dict replaces the averages, and another model needs another EMA."
 
     def __init__(
         self,
@@ -51,15 +55,18 @@ class EMA:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ConfigError(f"EMA takes one module, not a {type(model).__name__}.")
-        if not isinstance(decay, int | float) or not 0 <= decay < 1:
-            raise ConfigError(f"The EMA's decay must be from 0 to below 1, not {decay!r}.")
-        self.model, self.decay = model, float(decay)
+        self.model, self.decay = model, decay
         self._parameters, self.weights = named_parameters(model), dict[str, torch.Tensor]()
         self._checked = self._applied = False
         self.add_trainable()
         if not self.weights:
             raise ConfigError("The model has no trainable parameter to average.")
         _live_emas().add(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "decay" and not (isinstance(value, int | float) and 0 <= value < 1):
+            raise ConfigError(f"The EMA's decay must be from 0 to below 1, not {value!r}.")
+        super().__setattr__(name, value)
 
     def add_trainable(self) -> None:
         """Start averaging the parameters that have been unfrozen, from their present values."""
@@ -121,7 +128,8 @@ class EMA:
         for name in saved.keys() - self.weights.keys():
             self._start(name)
         # What was frozen when it was saved starts again, from the weights that are loaded with it.
-        self.weights = {name: self.weights[name] for name in saved}
+        for name in self.weights.keys() - saved.keys():
+            del self.weights[name]
         for name, average in self.weights.items():
             average.copy_(shard_like(saved[name], average))
 

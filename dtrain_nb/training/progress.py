@@ -57,6 +57,9 @@ class Progress:
     saved: int | None = 0  # the step that needs no saving
     skipped_in_a_row: int = 0
     half_updated: bool = False  # true from the start of an optimizer step to its end
+    diverged: bool = False  # the weights give no finite loss
+    assigned: str | None = None  # what identifies the loader, if it took the place of the first
+    resumed: tuple[int, str | None, int] | None = None  # the loaded step, `assigned` and position
     history: History = field(
         default_factory=lambda: History(loss=[], grad_norm=[], lr=[], skipped=[])
     )
@@ -68,6 +71,27 @@ class Progress:
         lists = (name for name, curve in self.history.items() if isinstance(curve, list))
         return [name for name in lists if name not in (*CURVES, "skipped")]
 
+    @property
+    def skipped_last(self) -> bool:
+        """Whether the latest step was skipped."""
+        return self.step in self.history["skipped"][-1:]
+
+    @property
+    def eval_loss(self) -> float | None:
+        """This step's, if it was evaluated and is finite."""
+        loss = self.history.get("eval_loss", {}).get(self.step, math.nan)
+        return loss if math.isfinite(loss) else None
+
+    def change_data(self, identity: str) -> None:
+        """Begin another loader.
+
+        A script that is run again assigns its loaders again. The one that the checkpoint was
+        reading goes on where it was.
+        """
+        self.assigned, self.position = identity, 0
+        if self.resumed and self.resumed[:2] == (self.step, identity):
+            self.position = self.resumed[2]
+
     def record(self, values: Mapping[str, float], counted: bool = True) -> None:
         """Add a step, which was skipped if its "grad_norm" is NaN."""
         skipped = math.isnan(values["grad_norm"])
@@ -78,6 +102,8 @@ class Progress:
         self.step, self.position = self.step + 1, self.position + 1
         if skipped:
             self.history["skipped"].append(self.step)
+        else:
+            self.diverged = False
         # An overflow is no fault while the loss scale can still come down.
         searching = counted and self.loss_scale is not None and self.loss_scale.value > 1
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped and not searching else 0
@@ -91,12 +117,15 @@ class Progress:
             "history": dict(self.history),
             "loss_scale": self.loss_scale and asdict(self.loss_scale),
             "curves": self.curves,
+            "assigned": self.assigned,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step = self.saved = state["step"]
         self.position, self.half_updated, self.skipped_in_a_row = state["position"], False, 0
         self.history, self.curves = History.of(state["history"]), state.get("curves")
+        self.diverged, self.assigned = False, state.get("assigned")
+        self.resumed = self.step, self.assigned, self.position
         if self.loss_scale is not None and state["loss_scale"]:
             self.loss_scale = LossScale(**state["loss_scale"])
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.load.hyperparameters import settings
 from ..checkpoint.save.snapshot import restore_rng_state, rng_state
 from ..checkpoint.save.writer import wait_for_copies
 from ..metrics import logger
@@ -24,8 +25,7 @@ from ..runtime.collectives import gather_objects, require_same
 from ..runtime.errors import ConfigError
 from ..runtime.internals.fsdp_state import reset_step
 from ..runtime.world import current_world
-from .resuming import settings
-from .saving import announce_save, confirm_save
+from .saving import confirm_save, start_requested_save
 from .signals import sync_requests
 from .step.buffers import ForwardUpdates
 from .step.report import mark_changes
@@ -129,14 +129,14 @@ def between_steps(
         raise ConfigError("Call between_steps(), or between_steps(checkpointer, step) to save too.")
     inbox = events.scopes[-1].standing
     inbox.names = ("stop", "visit") if checkpointer is None else ("stop", "visit", "save")
+    if events.scopes[-1].stopped:  # perhaps in an earlier `fit`
+        inbox.pending.add("stop")
     requests, _ = sync_requests(inbox)
     if checkpointer is not None and step is not None:
         if "save" in requests:
-            checkpointer.save(step)
-            announce_save(checkpointer, step)
-        if "stop" in requests:  # no later boundary would confirm a save
-            checkpointer.wait()
-        confirm_save(checkpointer)
+            start_requested_save(checkpointer, step, lambda: checkpointer.save(step))
+        # After Stop, no later boundary would confirm a save.
+        confirm_save(checkpointer, wait="stop" in requests)
     if "visit" in requests:
         _run_cells_and_mark(step)
     if "stop" in requests:

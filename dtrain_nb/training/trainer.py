@@ -8,21 +8,27 @@ __all__ = ['Trainer']
 # %% ../../nbs/api/training/trainer.ipynb #bc0bfed8
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 import torch
 
-from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.attributes import CheckedAttributes
+from ..checkpoint.run_checkpointer import RUN_ENTRY, RunCheckpointer
+from ..checkpoint.save.divergence import DivergedError
+from ..checkpoint.save.snapshot import restore_rng_state, rng_state
 from ..checkpoint.save.writer import wait_for_copies
 from ..data.loader import EndOfData, Loader
 from ..metrics import logger
 from ..models.registry import adapt_to_device
 from ..runtime import events
-from ..runtime.collectives import check_same, gather_objects, say, together
-from ..runtime.errors import ConfigError, whole_number
+from ..runtime.collectives import check_same, digest, gather_objects, say, together
+from ..runtime.errors import ConfigError, DtrainError, whole_number
+from ..runtime.paths import local_path
 from ..runtime.world import current_world
 from . import options
 from .evaluation import Evaluation, evaluate
@@ -36,14 +42,24 @@ from dtrain_nb.training.modules import (
     trainable_parameters,
 )
 from .progress import History, Progress, require_same_step
-from .resuming import resume_run, settings
-from .saving import Saver, check_savable, confirm_save, require_writable
-from .signals import TERMINATED, listen_for_requests, sync_requests
+from dtrain_nb.training.resuming import (
+    remember_settings,
+    remember_weights,
+    resume_run,
+    run_settings,
+)
+from .saving import Saver, check_savable, require_writable
+from dtrain_nb.training.signals import (
+    TERMINATED,
+    end_if_stopped,
+    listen_for_requests,
+    sync_requests,
+)
 from .steering import adopt_generators, require_same_changes, run_waiting_cells
 from .step import report
 from .step.accumulation import LossFn
 from .step.buffers import Snapshot, restore_spoilt, stateful
-from .step.diagnosis import diagnose, torch_rng_state
+from .step.diagnosis import diagnose
 from .step.flops import FlopMeter, device_peak
 from .step.step import StepResult, take_step
 from .step.update import Update
@@ -77,10 +93,20 @@ def _enter_training(model: Model, update: Update) -> None:
 
 # %% ../../nbs/api/training/trainer.ipynb #e06e333a
 def _settings(trainer: "Trainer") -> dict[str, Any]:
-    update = trainer._update
-    found = settings({**options.update_entries(update), "data": trainer.data}, live=True)
-    found["ema_decay"] = next((ema.decay for ema in update.emas.values()), None)
-    return found | {"max_grad_norm": trainer.max_grad_norm, "loss_fn": trainer.loss_fn}
+    entries = {**options.update_entries(trainer._update), "data": trainer.data}
+    own = {name: getattr(trainer, name) for name in ("ema_decay", "max_grad_norm", "loss_fn")}
+    return run_settings(entries, live=True) | own
+
+
+def _shared_options(trainer: "Trainer") -> dict[str, Any]:
+    """What an assignment on one rank alone would set apart."""
+    names = "save_every", "keep", "max_grad_norm", "ema_decay"
+    found = {name: getattr(trainer, name) for name in names}
+    return found | {"the position in the data": trainer._progress.position}
+
+
+def _run_name(trainer: "Trainer") -> str | None:
+    return None if trainer.name is None else str(trainer.name)
 
 
 def _take_over(trainer: "Trainer") -> None:
@@ -89,26 +115,56 @@ def _take_over(trainer: "Trainer") -> None:
     trainer._stateful = stateful(named_modules(trainer.model).values())
     now = _settings(trainer)
     plain = {name: value for name, value in now.items() if not callable(value)}
-    name = None if trainer.name is None else str(trainer.name)
-    report.follow_run(name, plain | {"ranks": current_world().size}, trainer._progress)
+    report.follow_run(
+        _run_name(trainer), plain | {"ranks": current_world().size}, trainer._progress
+    )
     report.mark_changes(trainer.step, trainer._last_settings, now)
+
+# %% ../../nbs/api/training/trainer.ipynb #03a570ab
+def _end_if_diverged(trainer: "Trainer", failure: str = "") -> None:
+    """Raise if the run ends on skipped steps, and its weights are the cause."""
+    progress, data = trainer._progress, trainer.data
+    if trainer.checkpointer is None or not progress.skipped_last:
+        return
+    skipped, streak = set(progress.history["skipped"]), 0
+    while progress.step - streak in skipped:
+        streak += 1
+    if data.is_stream or streak >= progress.position:  # there is no such batch to go back to
+        diverged = bool(failure) and streak < progress.step
+    else:
+        data.position = progress.position - streak - 1
+        diverged = bool(diagnose(trainer.loss_fn, trainer.model, data, trainer._sp))
+    if diverged:
+        verdict = f"The run has diverged, with the weights of step {progress.step - streak}."
+        raise DivergedError(f"{failure}\n{verdict} {trainer._saver.abandon()}".lstrip())
 
 # %% ../../nbs/api/training/trainer.ipynb #66b43948
 def _step(
     trainer: "Trainer", steps: int | None, inbox: events.Inbox, meter: FlopMeter
 ) -> StepResult:
     model, loss_fn, data, progress = trainer.model, trainer.loss_fn, trainer.data, trainer._progress
-    started, random = time.perf_counter(), torch_rng_state()
-    limit, sp = trainer.max_grad_norm, trainer._sp
+    started, device, before = time.perf_counter(), current_world().device, progress.step
+    limit, sp, random = trainer.max_grad_norm, trainer._sp, rng_state(device)
     buffers = [Snapshot(module) for module in trainer._stateful if module.training]
-    step = take_step(model, loss_fn, data, trainer._update, progress, inbox, limit, sp, meter)
+    try:
+        step = take_step(model, loss_fn, data, trainer._update, progress, inbox, limit, sp, meter)
+    except BaseException:
+        if progress.step == before:
+            with events.uninterrupted(), suppress(RuntimeError):  # the device may be what failed
+                restore_rng_state(random, device, None)
+                for snapshot in buffers:
+                    snapshot.restore()
+        raise
+    trainer._saver.vouch()
     if math.isnan(step.metrics["grad_norm"]):
         restore_spoilt(buffers)
     report.log_step(step, progress.step, time.perf_counter() - started, steps)
     if progress.skipped_in_a_row:
         data.position = progress.position - 1
         replay = partial(diagnose, loss_fn, model, data, sp, step.loss_scale or 1.0, random)
-        report.report_skipped(step, progress, model, replay)
+        if failure := report.report_skipped(step, progress, model, replay):
+            _end_if_diverged(trainer, failure)
+            raise DtrainError(failure)
     return step
 
 # %% ../../nbs/api/training/trainer.ipynb #5338454d
@@ -130,7 +186,8 @@ def _call_back(trainer: "Trainer", evaluates: bool, save_first: bool) -> bool:
     for callback in trainer.callbacks:
         callback(trainer)
     _enter_training(trainer.model, trainer._update)
-    if not report.follows(trainer._progress):  # one of them rewound, or ran another trainer
+    # One of them may have rewound or renamed the run, or run another trainer.
+    if not report.follows(trainer._progress, _run_name(trainer)):
         trainer._last_settings = {}
         _take_over(trainer)
     return best
@@ -143,7 +200,7 @@ def _let_cells_run(trainer: "Trainer") -> bool:
     run_waiting_cells(trainer)
     trainer._progress.saved = None  # they may have changed anything
     require_same_step(trainer._progress)
-    require_same_changes(before, _settings(trainer), save_every=trainer.save_every)
+    require_same_changes(before, _settings(trainer), **_shared_options(trainer))
     _take_over(trainer)
     return any(gather_objects(bool(trainer.callbacks)))
 
@@ -151,13 +208,14 @@ def _let_cells_run(trainer: "Trainer") -> bool:
 def _train(trainer: "Trainer", steps: int | None, by_epoch: bool, inbox: events.Inbox) -> set[str]:
     """Train until `steps`, a Stop or the stream's end, and return the last step's requests."""
     progress, saver, evaluation = trainer._progress, trainer._saver, trainer._evaluation
-    plan = {"steps": steps, "save_every": trainer.save_every, "eval_every": evaluation.every}
+    plan = {"steps": steps, "eval_every": evaluation.every, **_shared_options(trainer)}
     with_callbacks = _agree_on_plan(progress, plan, bool(trainer.callbacks))
     forget_unfinished_step(trainer.model)
     _take_over(trainer)
     meter = FlopMeter(device_peak(current_world().device))
     first, first_save = progress.step + 1, True
     if steps is None or progress.step < steps:
+        saver.settle()
         saver.check(require_writable)
     requests = set[str]()
     while (steps is None or progress.step < steps) and not requests & {"stop", "terminate"}:
@@ -165,7 +223,8 @@ def _train(trainer: "Trainer", steps: int | None, by_epoch: bool, inbox: events.
             requests = _step(trainer, steps, inbox, meter).requests
         except EndOfData:
             say(f"The stream ended after step {progress.step}.")
-            return set()
+            requests = set()
+            break
         if progress.step == first:
             saver.check(check_savable)  # optimizers make their state in the first step
         due = trainer.save_every is not None and progress.step % trainer.save_every == 0
@@ -180,9 +239,11 @@ def _train(trainer: "Trainer", steps: int | None, by_epoch: bool, inbox: events.
             saver.save_on_request()
         elif due:
             saver.save_if_new()
-        saver.check(confirm_save)
+        saver.confirm()
         if "visit" in requests:
             with_callbacks = _let_cells_run(trainer)
+    if progress.step >= first:
+        _end_if_diverged(trainer)
     return requests
 
 # %% ../../nbs/api/training/trainer.ipynb #986ad433
@@ -193,13 +254,28 @@ def _finish(trainer: "Trainer", stopped: bool) -> None:
         trainer._saver.save_if_new(wait=True)
         _evaluate(trainer)
     trainer._saver.save_if_new(wait=True)
+    trainer._saver.vouch()
 
 # %% ../../nbs/api/training/trainer.ipynb #dfb46820
-class Trainer:
+class Trainer(CheckedAttributes):
     """Trains a model on the steps of a loader. Use it alike on every rank.
 
-    With a `checkpoint_dir` it resumes as it is built, and saves when `fit` ends.
+    With a `checkpoint_dir` it resumes as it is built, and saves when `fit` ends, even by an error.
     """
+
+    _changeable = (
+        *("loss_fn", "data", "callbacks", "max_grad_norm", "ema_decay", "name"),
+        *("save_every", "keep"),
+    )
+    _fixed = (
+        *("model", "optimizer", "scheduler", "loss_scaling", "step", "history", "ema"),
+        *("checkpoint_dir", "checkpointer", "resume", "trainable_only"),
+        *("eval_data", "eval_every", "keep_best"),
+    )
+    _advice = (
+        "An optimizer or a scheduler can be changed in place, as in optimizer.param_groups[0]['lr']"
+        " = 1e-5. For anything else build another trainer: with the same checkpoint_dir it resumes."
+    )
 
     def __init__(
         self,
@@ -223,13 +299,18 @@ class Trainer:
         eval_every: int | None = None,  # Steps between evaluations; by default as `fit` ends
         keep_best: int | None = None,  # Saves and keeps so many steps of the lowest "eval_loss"
     ) -> None:
-        self.model, self.optimizer, self.loss_fn, self.data = model, optimizer, loss_fn, data
-        self.scheduler, self.max_grad_norm, self.save_every = scheduler, max_grad_norm, save_every
-        self.name, self._evaluation = name, Evaluation(eval_data, eval_every, keep_best)
+        end_if_stopped()
         with together():
-            saving = {"save_every": save_every, "keep": keep, "keep_best": keep_best}
-            options.check_options(loss_fn, max_grad_norm, checkpoint_dir, resume, **saving)
-            self.callbacks = options.listed("callbacks", callbacks, callable, "a function")
+            if checkpoint_dir is not None:
+                local_path("checkpoint_dir", checkpoint_dir)
+            self.checkpoint_dir, self.resume = checkpoint_dir, resume  # first: others need it
+            self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+            self.loss_fn, self._data, self.callbacks, self.name = loss_fn, data, callbacks, name
+            self.max_grad_norm, self.loss_scaling = max_grad_norm, loss_scaling
+            self.save_every, self.trainable_only = save_every, trainable_only
+            self.eval_data, self.eval_every, self.keep_best = eval_data, eval_every, keep_best
+            options.checked("keep", keep, checkpoint_dir)
+            self._evaluation = Evaluation(eval_data, eval_every, keep_best)
             self._sp = options.shared_sequence_parallel(model, data)
             self._evaluation.check(model)
             self._update = options.make_update(model, optimizer, scheduler, ema_decay)
@@ -238,20 +319,71 @@ class Trainer:
             adapt_to_device(module, current_world().device)  # in case it was never wrapped
         data.position = 0
         self._stateful: list[torch.nn.Module] = []
-        self.checkpointer: Checkpointer | None = None
+        checkpointer = None
         if checkpoint_dir is not None:
-            own = {"data": data, "trainer": self._progress}
+            own = {"data": data, RUN_ENTRY: self._progress}
             state = options.checkpoint_entries(model, self._update, own)
-            best = (keep and keep_best) or 0  # without `keep`, nothing is deleted
-            self.checkpointer = Checkpointer(
-                checkpoint_dir, state, keep=keep, keep_best=best, trainable_only=trainable_only
+            checkpointer = RunCheckpointer(
+                checkpoint_dir,
+                state,
+                keep=1,
+                keep_best=keep_best or 0,
+                trainable_only=trainable_only,
             )
-            check_savable(self.checkpointer)
-            resume_run(self.checkpointer, resume)
+            checkpointer.keep = keep  # here `keep_best` needs none, since it also causes saves
+            check_savable(checkpointer)
+            resume_run(checkpointer, resume)
+            remember_weights(checkpointer)
+            remember_settings(state)
+        self.checkpointer = checkpointer
         logger.default_folder(self.checkpointer.folder if self.checkpointer else "dtrain_logs")
         self._progress.position = data.position
         self._saver = Saver(self.checkpointer, self._progress)
         self._last_settings = _settings(self) if self.step else {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, options.checked(name, value, vars(self).get("checkpoint_dir")))
+
+    @property
+    def data(self) -> Loader:
+        """The loader. One that is assigned starts from its beginning."""
+        return self._data
+
+    @data.setter
+    def data(self, data: Loader) -> None:
+        if data is self._data:
+            return
+        sp = options.shared_sequence_parallel(self.model, data)
+        if self._saver.in_fit and data.is_stream != self._data.is_stream:
+            raise ConfigError("A stream and a dataset can't be swapped during fit. Stop it first.")
+        data.position = 0
+        self._progress.change_data(digest(data.state_dict()).hex())
+        self._data.close()
+        self._data, self._sp, data.position = data, sp, self._progress.position
+        if self.checkpointer is not None:
+            self.checkpointer.state = {**self.checkpointer.state, "data": data}
+
+    @property
+    def keep(self) -> int | None:
+        """How many of the newest checkpoints the next save leaves."""
+        return self.checkpointer.keep if self.checkpointer else None
+
+    @keep.setter
+    def keep(self, keep: int | None) -> None:
+        if self.checkpointer is not None:
+            self.checkpointer.keep = keep
+
+    @property
+    def ema_decay(self) -> float | None:
+        """The decay of the `ema`."""
+        return next((ema.decay for ema in self._update.emas.values()), None)
+
+    @ema_decay.setter
+    def ema_decay(self, decay: Any) -> None:
+        if (decay is None) != (self.ema_decay is None):
+            raise ConfigError("An EMA can't be added or removed later. Build another trainer.")
+        for ema in self._update.emas.values():
+            ema.decay = decay
 
     @property
     def step(self) -> int:
@@ -276,21 +408,21 @@ class Trainer:
         epochs: float | None = None,  # Or the epoch to reach. A stream needs neither.
     ) -> History:
         """Train until then or a Stop, wait for the saves, and return the history."""
+        end_if_stopped()
         with together():
             steps = options.last_step(steps, epochs, self.data, self._progress)
-        with listen_for_requests(can_save=self.checkpointer is not None) as inbox:
-            try:
-                requests = _train(self, steps, epochs is not None and steps is not None, inbox)
-                stopped = bool(requests & {"stop", "terminate"}) and self.step != steps
-                _finish(self, stopped or "terminate" in requests)
-            except BaseException:
-                self._progress.saved = None  # the save in flight may be what failed
-                raise
-            finally:
-                wait_for_copies()
-                adopt_generators(self)
-                self.data.close()
-                self._last_settings = _settings(self)
+        by_epoch = epochs is not None and steps is not None
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        with listen_for_requests(self.checkpointer is not None, caller) as inbox:
+            with self._saver.fitting():
+                try:
+                    requests = _train(self, steps, by_epoch, inbox)
+                    stopped = bool(requests & {"stop", "terminate"}) and self.step != steps
+                    _finish(self, stopped or "terminate" in requests)
+                finally:
+                    wait_for_copies()
+                    self.data.close()
+                    self._hand_back()
             logger.flush()
             if "terminate" in requests | sync_requests(inbox)[0]:
                 say(f"Got SIGTERM, and stopped after step {self.step}.{self._saver.notice}")
@@ -311,11 +443,18 @@ class Trainer:
             )
         forget_unfinished_step(self.model)
         reshard(self.model)
-        resume_run(self.checkpointer, whole_number("step", step, 0), "Rewound to")
+        self._saver.settle()
+        resume_run(self.checkpointer, whole_number("step", step, 0), rewinding=True)
+        remember_weights(self.checkpointer)
         self._progress.position = self.data.position  # another, if the dataset has changed
+        self._hand_back()
+        report.leave_run(self._progress)
+
+    def _hand_back(self) -> None:
+        """The user's code runs next. What it changes from here on is its own doing."""
         adopt_generators(self)
         self._last_settings = _settings(self)
-        report.leave_run(self._progress)
+        remember_settings(options.update_entries(self._update))
 
     def evaluate(
         self,
@@ -331,12 +470,6 @@ class Trainer:
     def save(self) -> None:
         """Start saving a checkpoint of this step. Call it on every rank."""
         self._saver.save()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        options.check_assignment(vars(self), name, value)
-        if name == "data" and (checkpointer := vars(self).get("checkpointer")):
-            checkpointer.state = {**checkpointer.state, "data": value}
-        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Trainer(at step {self.step}, on {current_world().size} ranks)"

@@ -139,6 +139,20 @@ def test_save_and_stop_act_while_another_cell_runs(lab, other):
     expect(training).to_contain_text("stopped after")
 
 
+def test_a_failed_save_is_shown_and_the_next_one_works(lab):
+    training = train(lab, "checkpoint_dir='flaky'")
+    limit = "import resource as r\nr.setrlimit(r.RLIMIT_FSIZE, ({}, -1))\nprint('set')"
+    expect(lab.run(f"%%distributed\n{limit.format(4096)}")).to_contain_text("set")
+    button(training, "Save").click()
+    expect(live(training)).to_contain_text(re.compile(r"was NOT saved: .*File too large"))
+    expect(lab.run(f"%%distributed\n{limit.format(-1)}")).to_contain_text("set")
+    button(training, "Save").click()
+    expect(live(training)).to_contain_text("Saved step")
+    button(training, "Stop").click()
+    expect(training).to_contain_text("stopped after")
+    assert len(list(lab.folder.glob("flaky/step-*/manifest.json"))) in (1, 2)
+
+
 def test_a_reloaded_page_comes_back_live(lab):
     training = train(lab, TALK)
     lab.save()

@@ -1,6 +1,7 @@
 """Stop, Save, SIGTERM and failures, and going on afterwards."""
 
 import contextlib
+import inspect
 import io
 import os
 import signal
@@ -16,6 +17,7 @@ import torch.distributed as dist
 import dtrain_nb.training
 from dtrain_nb import DtrainError, RankError
 from dtrain_nb.runtime import events
+from tests.kernel import tidy_kernel  # noqa: F401
 from tests.training import toy
 
 
@@ -132,6 +134,65 @@ def test_a_pools_stop_has_two_stages(pools, tmp_path, presses):
     pool.run("step = trainer.step; trainer.fit(4); found = outcome(trainer); del trainer")
     assert pool.pull("step") == (2 if presses == 1 else 1)
     toy.assert_same(pool.pull("found"), toy.plain_run(4))
+
+
+SWEEP = """
+import os, signal, time, torch
+from dtrain_nb import Trainer, make_loader
+
+def press(trainer):
+    if trainer.step == 2 and not finished:
+        {press}
+
+finished = []
+for lr in 0.1, 0.2, 0.3:
+    model = {wrap}(torch.nn.Linear(1, 1))
+    data = make_loader([dict(x=[1.0])] * 2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    trainer = Trainer(model, optimizer, lambda m, b: m(b["x"]).mean(), data, callbacks=press)
+    finished.append(len(trainer.fit(5)["loss"]))
+    print("finished", finished)
+"""
+CTRL_C = SWEEP.format(press="signal.raise_signal(signal.SIGINT)", wrap="")
+
+
+def test_stop_ends_a_sweep_on_the_ranks(kernel, tmp_path):
+    wait = f"print('waiting'); wait_for(__import__('pathlib').Path('{tmp_path}/go on'))"
+    kernel.ranks(f"import time\nfrom dtrain_nb import fsdp_wrapper\n{inspect.getsource(wait_for)}")
+    cell = kernel.start("%%distributed" + SWEEP.format(press=wait, wrap="fsdp_wrapper"))
+    cell.until("waiting")
+    kernel.stop()
+    cell.until("Stopping after this step")
+    (tmp_path / "go on").touch()
+    assert "KeyboardInterrupt" in cell.wait().error or "CellStopped" in cell.error
+    kernel.ranks("assert finished == [2] and len(trainer.fit(3)['loss']) == 3")
+
+
+def test_stop_ends_a_sweep_in_an_ordinary_cell_and_not_the_next_cell(kernel):
+    assert "Stop ends the cell" in kernel.fail(CTRL_C).text
+    kernel.run("assert finished == [2]")
+    kernel.run(CTRL_C.replace("0.1, 0.2, 0.3", "[0.1]"))
+    kernel.run("assert len(trainer.fit(3)['loss']) == 3")
+
+
+def test_ctrl_c_ends_a_sweep_in_a_script(watched):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    script = {"__name__": "__main__"}
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            exec(CTRL_C, script)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert script["finished"] == [2]
+
+
+def test_a_callback_that_stops_its_run_leaves_the_sweep_alone(pools):
+    def run():
+        script = {"__name__": "__main__", "wrap": toy.shard}
+        exec(SWEEP.format(press="trainer.stop()", wrap="wrap"), script)
+        return script["finished"]
+
+    assert pools(2).call(run) == [[2, 5, 5]] * 2
 
 
 def wait_for(*paths):

@@ -55,6 +55,8 @@ class Lineage:
         self._known: set[_Identity] = set()
         self._own: dict[_Identity, float | None] = {}
         self._warned = False
+        self.unproven: set[int] = set()  # steps
+        self.expected: str | None = None  # the id of a save that another rank may commit
 
     def _present(self) -> dict[_Identity, Path]:
         return {_identity(step, path): path for step, path in find_steps(self.folder).items()}
@@ -65,7 +67,7 @@ class Lineage:
 
     def adopt(self, run: str) -> None:
         """Continue `run`, whose checkpoints so far become ours."""
-        self.run = run
+        self.run, self.expected = run, None
         for key, path in self._present().items():
             self._known.add(key)
             with contextlib.suppress(CheckpointError):
@@ -73,6 +75,19 @@ class Lineage:
                     manifest = read_manifest(path, key[0])
                     if manifest["run"] == run:
                         self._own[key] = manifest["metric"]
+
+    def take_expected(self) -> bool:
+        """Make the `expected` checkpoint ours. False if it was never committed."""
+        expected, self.expected = self.expected, None
+        if expected is None:
+            return False
+        for key, path in self._present().items():
+            with contextlib.suppress(CheckpointError):
+                if key not in self._own and (found := read_manifest(path))["id"] == expected:
+                    self._known.add(key)
+                    self._own[key] = found["metric"]
+                    return True
+        return False
 
     def metric_of(self, step: int) -> float | None:
         """The metric of our own checkpoint of `step`, if there is one."""
@@ -121,13 +136,26 @@ class Lineage:
             remove(former)
         set_aside(moved, aside)
 
+    def _latest(self) -> dict[_Identity, Path]:
+        """Our unproven checkpoints, or if there is no doubt, all of ours."""
+        unproven = set(self.unproven)  # the main thread may clear it while a save commits
+        own = {key: path for key, path in self._present().items() if key in self._own}
+        return {key: path for key, path in own.items() if not unproven or key[0] in unproven}
+
     def prune(self, policy: RetentionPolicy, saved: int) -> None:
         """Delete our checkpoints beyond `policy`, never the step just `saved`."""
-        own = {key: path for key, path in self._present().items() if key in self._own}
-        paths = {key[0]: path for key, path in own.items()}
-        for step in policy.surplus({key[0]: self._own[key] for key in own}):
+        latest = self._latest()
+        paths = {key[0]: path for key, path in latest.items()}
+        for step in policy.surplus({key[0]: self._own[key] for key in latest}):
             if step != saved:
                 remove(paths[step])
+
+    def set_aside_unproven(self, aside: Path) -> list[int]:
+        """Move the unproven checkpoints to `aside`, and return their steps."""
+        moved = {key[0]: path for key, path in self._latest().items() if self.unproven}
+        set_aside(moved, aside)
+        self.unproven.clear()
+        return list(moved)
 
 # %% ../../../nbs/api/checkpoint/store/retention.ipynb #4c76b735
 _lineages: dict[tuple[int, Path], Lineage] = {}

@@ -15,7 +15,6 @@ from typing import Any
 from ...checkpoint.store.names import some
 from ...metrics import logger
 from ...runtime.collectives import say
-from ...runtime.errors import DtrainError
 from ..modules import Model, trainable_parameters
 from ..progress import CURVES, Progress
 from .gradients import invalid_grad_names
@@ -25,19 +24,19 @@ from .step import StepResult
 _followed: weakref.WeakKeyDictionary[Progress, str | None] = weakref.WeakKeyDictionary()  # 0 or 1
 
 
-def follows(progress: Progress) -> bool:
-    """Whether `log` adds to that run now."""
-    return progress in _followed
+def follows(progress: Progress, name: str | None) -> bool:
+    """Whether `log` adds to that run now, under that name."""
+    return dict(_followed) == {progress: name}
 
 
 def curves_of(progress: Progress) -> dict[str, Any] | None:
     """The curves of that run. Only rank 0's count."""
-    return logger.run_state() if follows(progress) else progress.curves
+    return logger.run_state() if progress in _followed else progress.curves
 
 
 def follow_run(name: str | None, settings: dict[str, Any], progress: Progress) -> None:
     """Make this the run that `log` adds to, with the curves that it has so far."""
-    goes_on = dict(_followed) == {progress: name}
+    goes_on = follows(progress, name)
     for former in [] if goes_on else list(_followed):
         former.curves = curves_of(former)
         del _followed[former]
@@ -103,8 +102,8 @@ MAX_SKIPPED_STEPS = 10
 
 def report_skipped(
     step: StepResult, progress: Progress, model: Model, diagnose: Callable[[], list[str]]
-) -> None:
-    """Say why the latest step was skipped. A collective."""
+) -> str | None:
+    """Say why the latest step was skipped, or return why the run must end. A collective."""
     problem, lines = "its loss counted nothing, as with no labelled token", []
     if step.count:
         names = invalid_grad_names(trainable_parameters(model))
@@ -113,9 +112,10 @@ def report_skipped(
     more = [f"And {len(lines) - 4} more."] * (len(lines) > 4)
     details = "".join(f"\n  {line}" for line in [*lines[:4], *more])
     if progress.skipped_in_a_row >= MAX_SKIPPED_STEPS:
-        raise DtrainError(
+        return (
             f"Skipped {MAX_SKIPPED_STEPS} steps in a row, the last for this: {problem}. None of "
             f"them changed the weights. Check the data, the loss and the learning rate.{details}"
         )
     if lines or progress.skipped_in_a_row == 1:
         say(f"Skipped step {progress.step}: {problem}.{details}")
+    return None

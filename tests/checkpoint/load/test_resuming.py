@@ -177,7 +177,7 @@ def test_moments_keep_their_dtype_and_the_optimizer_its_kernel(tmp_path):
 
     old, moments = build(fused=True, lr=0.5), {"step": torch.tensor(1.0), "exp_avg": torch.rand(2)}
     old["optimizer"].state[old["model"].bias] = moments
-    new = round_trip(tmp_path, old, build(foreach=True))
+    new = round_trip(tmp_path, old, build(foreach=True, lr=0.5))
     assert_same(new["optimizer"].state[new["model"].bias], moments)
     group = new["optimizer"].param_groups[0]
     assert (group["lr"], group["fused"], group["foreach"]) == (0.5, None, True)
