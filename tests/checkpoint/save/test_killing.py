@@ -25,11 +25,15 @@ def test_sigkill_at_30_seeded_moments_leaves_the_last_committed_step_whole(tmp_p
 
 
 def test_sigkill_during_the_save_on_sigterm_leaves_the_checkpoint_before(pools, tmp_path):
+    def write_and_die(path, *args, write=writer.write_file):
+        write(path, *args)
+        (tmp_path / "written").write_text(str(path.relative_to(tmp_path)))
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def preempt(trainer):
         trainer.checkpointer.wait()
         if trainer.step == 3 and dist.get_rank() == 1:
-            write = writer.write_file
-            writer.write_file = lambda *args: (write(*args), os.kill(os.getpid(), signal.SIGKILL))
+            writer.write_file = write_and_die
             os.kill(os.getpid(), signal.SIGTERM)
 
     def run(*callbacks):
@@ -41,7 +45,7 @@ def test_sigkill_during_the_save_on_sigterm_leaves_the_checkpoint_before(pools, 
 
     with Pool(2, "cpu") as pool, pytest.raises(RankError, match="SIGKILL"):
         pool.call(run, preempt)
-    assert list(tmp_path.glob(".saving-*/rank-00001.safetensors"))
+    assert (tmp_path / "written").read_text().startswith(".saving-")
     start, found = pools(2).call(run)[0]
     assert start == 2 and not list(tmp_path.glob(".saving-*"))
     toy.assert_same(found, toy.plain_run(5))
