@@ -36,6 +36,8 @@ class CellScreen(Screen):
     `request(name)` passes a dashboard button on to the ranks.
     """
 
+    has_magics = True
+
     def __init__(
         self, request: Callable[[str], bool] = lambda _: False, background: bool = False
     ) -> None:

@@ -143,7 +143,8 @@ class Job:
         if self.cluster.stopped_because:  # on purpose, so there is nothing to announce
             self.error = RankError(f"the cell was ended, because {self.cluster.stopped_because}", 0)
             return
-        died, fault = self.cluster.death() is not None, self._device_fault()
+        died = self.cluster.death() is not None
+        fault = device_fault(self._failures(), self._output.assertions)
         cause = fault or cause
         self.cluster.stop(cause.message, *([30.0] if died else []))  # a save may need the dead rank
         if died or fault or not self.error:
@@ -152,9 +153,6 @@ class Job:
             f"The ranks' variables are lost, because {cause.message}. "
             "The next cell starts fresh ranks."
         )
-
-    def _device_fault(self) -> RankError | None:
-        return device_fault(self._failures(), self._output.assertions)
 
     def _check_for_hang(self) -> tuple[list[Status], list[CollectiveLog]]:
         finished = self._finished()  # before the logs, so that theirs are final
@@ -207,8 +205,8 @@ class Job:
             # A rank that only echoes another's error may be quicker than that one.
             self.cluster.wait_for(self._cause_is_known, 1.0)
             self.error = rank_error(self._failures())
-            if fault := self._device_fault():
-                raise RanksLost(fault)
+            if any(failure.device_fault for failure in self._failures().values()):
+                raise RanksLost(self.error)
         backend_failed = any(failure.in_backend for failure in self._failures().values())
         if self._busy():
             self._halt()
@@ -219,6 +217,13 @@ class Job:
             self._since = time.monotonic()
             for notice in self._recovery.repair(self._replies, backend_failed):
                 self.notify(notice)
+        if self.error and not self._interrupted:
+            self._offer_debugger(self.error)
+
+    def _offer_debugger(self, error: RankError) -> None:
+        has_frames = self.cluster.connections[error.rank].latest.kept is not None
+        if has_frames and self._last and self._output.screen.has_magics:
+            error.details += "\n\nRun %dist_debug to inspect the variables where this happened."
 
     def _cause_is_known(self) -> bool:
         return not self._busy() or any(f.is_own for f in self._failures().values())

@@ -79,6 +79,37 @@ def test_errors_single_ranks_and_a_running_job(kernel):
     assert "It has stopped." in kernel.run("%dist_interrupt").text
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "with torch.profiler.profile(): pass",
+        "with torch.autograd.profiler.profile(): pass",
+        "with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1))"
+        " as own: own.step()",
+    ],
+)
+def test_a_second_profiler_is_refused_and_costs_one_cell(kernel, code):
+    kernel.ranks("kept = 1")
+    assert "Use either --profile or" in kernel.fail(f"%%distributed --profile\n{code}").error
+    kernel.ranks(f"assert kept\n{code}")
+
+
+def test_a_profiler_that_an_earlier_cell_started_keeps_its_trace(kernel):
+    start = """
+        own = torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1))
+        own.start()
+    """
+    kernel.ranks("own = torch.profiler.profile(); own.start()")
+    kernel.ranks(start)  # the first one is dropped, as when a cell is run again
+    assert "call stop()" in kernel.fail("%%distributed --profile\npass").error
+    kernel.ranks("""
+        own.step(); torch.ones(2, 2) @ torch.ones(2, 2); own.stop()
+        own.export_chrome_trace(f"own{rank}.json")
+    """)
+    assert "aten::mm" in (kernel.folder / "own1.json").read_text()
+    assert kernel.ranks("pass", "--profile").displays
+
+
 def test_even_ranks_and_a_folder_that_cannot_be_made(tmp_path):
     seconds = {"compute": 1.0, "collectives": 0.5, "data": 0.0, "idle": 0.1}
     profiles = [RankProfile(rank, seconds, {"<b>": 1.0}, 0) for rank in range(2)]

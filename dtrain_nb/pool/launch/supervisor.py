@@ -12,15 +12,19 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .rank_monitor import die_with_parent, monitor_rank
 from ..transport import wire
 from ..transport.messages import Spec
 from ...runtime import environment
 from ...runtime.errors import ConfigError
+
+if TYPE_CHECKING:  # torch is imported only once the environment is set
+    from dtrain_nb.pool.recovery.call_check import CallBoard
 
 # %% ../../../nbs/api/pool/launch/supervisor.ipynb #30e03106
 def supervise(spec: Spec) -> None:
@@ -34,6 +38,8 @@ def supervise(spec: Spec) -> None:
         wire.send(kernel, ("plan", spec.start, spec.node_rank, spec.num_processes, spec.device))
     from accelerate import notebook_launcher
 
+    from dtrain_nb.pool.recovery.call_check import CallBoard
+
     import_module("dtrain_nb.pool.worker.rank")
     # Model libraries import extensions, where present, that may initialise an accelerator.
     if spec.device == "cpu" and not find_spec("bitsandbytes"):
@@ -41,7 +47,7 @@ def supervise(spec: Spec) -> None:
             import_module(module)
     gc.freeze()  # the ranks' collectors then leave the shared pages alone
     gc.enable()
-    notebook_launcher(_worker, (spec,), spec.num_processes, **_rendezvous(spec))
+    notebook_launcher(_worker, (spec, CallBoard()), spec.num_processes, **_rendezvous(spec))
 
 
 def _resolve(spec: Spec) -> Spec:
@@ -91,7 +97,7 @@ def _rendezvous(spec: Spec) -> dict[str, Any]:
     }
 
 # %% ../../../nbs/api/pool/launch/supervisor.ipynb #71fe5b54
-def _worker(spec: Spec) -> None:
+def _worker(spec: Spec, board: "CallBoard") -> None:
     die_with_parent()
     if "RANK" not in os.environ:  # with one process the launcher just calls us
         host, port = spec.master or ("127.0.0.1", 29500)
@@ -100,10 +106,12 @@ def _worker(spec: Spec) -> None:
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(bool(spec.master))
     kernel = wire.connect(spec.kernel, spec.token)
     wire.send(kernel, ("rank", spec.start, int(os.environ["RANK"]), socket.gethostname()))
-    monitor_rank(kernel, lambda monitor, last_seen: _rank_main(spec, kernel, monitor, last_seen))
+    monitor_rank(kernel, partial(_rank_main, spec, board, kernel))
 
 
-def _rank_main(spec: Spec, kernel: socket.socket, monitor: socket.socket, last_seen: int) -> None:
+def _rank_main(
+    spec: Spec, board: "CallBoard", kernel: socket.socket, monitor: socket.socket, last_seen: int
+) -> None:
     import torch.distributed as dist
 
     from dtrain_nb.pool.recovery.process_groups import ProcessGroups
@@ -120,7 +128,7 @@ def _rank_main(spec: Spec, kernel: socket.socket, monitor: socket.socket, last_s
     )
     _reseed_and_split_cores(spec.num_processes or 1)
     select_device(spec.device, share=spec.share_devices)
-    groups = ProcessGroups()
+    groups = ProcessGroups(board)
     method = "env://" if spec.master else f"file://{spec.folder}/store"
     dist.init_process_group(BACKENDS[spec.device], method, NO_TIMEOUT, size, rank)
     _prepare_accelerate(spec.device)

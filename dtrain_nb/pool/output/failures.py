@@ -6,8 +6,6 @@
 __all__ = ['tracebacks', 'rank_error', 'device_fault', 'Stopped']
 
 # %% ../../../nbs/api/pool/output/failures.ipynb #c9853fa6
-import re
-
 from ..transport.messages import Failure, name_ranks
 from ...runtime.errors import RankError
 
@@ -36,18 +34,16 @@ def rank_error(failures: dict[int, Failure]) -> RankError:
     )
 
 # %% ../../../nbs/api/pool/output/failures.ipynb #b892a04d
-_STICKY = re.compile(r"device-side assert|illegal memory access|misaligned address")
-
-
 def device_fault(failures: dict[int, Failure], assertions: dict[int, str]) -> RankError | None:
     """The error for a kernel that failed on a GPU, which no later call in that process survives.
 
     `assertions` has what kernels printed. What Python then raises is often only NCCL's echo.
     """
-    raised = {rank: m[0] for rank, f in failures.items() if (m := _STICKY.search(f.traceback))}
-    if not (causes := raised | assertions):
+    faults = {rank: f.device_fault for rank, f in failures.items() if f.device_fault}
+    causes = faults | assertions
+    if not causes:
         return None
-    rank = min(assertions or raised)
+    rank = min(assertions or faults)
     advice = (
         "The usual cause is an index out of range, such as a token id or a label beyond the "
         "vocabulary. Kernels run later than their lines, so a traceback may point past the cause: "

@@ -23,6 +23,7 @@ class Screen:
     """Where a cell's output goes."""
 
     watches_events = False
+    has_magics = False  # whether the reader can answer with a magic such as `%dist_debug`
 
     def __init__(self) -> None:
         self.files = {"stdout": sys.stdout, "stderr": sys.stderr}

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .call_check import COLLECTIVES, CallBoard, CallCheck
 from ..transport.messages import CollectiveLog, GroupCounts, GroupKey, Pending
 from ...runtime.environment import patient_threads
 from ...runtime.internals import c10d_state
@@ -47,14 +48,17 @@ def _shut_down(descriptor: int) -> None:
 
 # %% ../../../nbs/api/pool/recovery/process_groups.ipynb #cfd69b69
 _PAIRWISE_CALLS = ("send", "recv", "recv_anysource", "monitored_barrier")
-# What saving and logging threads use, through `gather_object` and its like.
-_SIDE_CALLS = ("allgather", "allreduce", "barrier", "broadcast", "gather", "scatter")
+
+
+def _replace_method(method: str, wrapper: Callable[..., Any]) -> None:
+    functools.update_wrapper(wrapper, getattr(dist.ProcessGroup, method))
+    setattr(dist.ProcessGroup, method, c10d_state.never_compiled(wrapper))
 
 
 class ProcessGroups:
     """Tracks this rank's process groups. Create it once, before the first group."""
 
-    def __init__(self) -> None:
+    def __init__(self, board: CallBoard) -> None:
         self._sockets: dict[str, set[tuple[int, int]]] = {}
         self._pairwise: Counter[str] = Counter()
         self._peers: defaultdict[tuple[str, str], Counter[int]] = defaultdict(Counter)
@@ -62,39 +66,47 @@ class ProcessGroups:
         self._joining: tuple[int, ...] = ()
         self._reconnected_at = 0
         self._lock = threading.RLock()  # the control thread reads logs at any moment
+        self._check = CallCheck(board, self._pairwise)
         c10d_state.lift_timeouts()
         c10d_state.around_group_creation(self._create)
         c10d_state.keep_default_group()
         for method in _PAIRWISE_CALLS:
             self._count_pairwise(method)
-        for method in _SIDE_CALLS:
-            self._notice_side_threads(method)
+        for method in *COLLECTIVES, "barrier":
+            if hasattr(dist.ProcessGroup, method):
+                self._watch_collective(method)
 
     def _count_pairwise(self, method: str) -> None:
         original = getattr(dist.ProcessGroup, method)
 
         def counted(group: Any, *args: Any, **kwargs: Any) -> Any:
             name, before = group.group_name, c10d_state.operations_started(group)
+            channel = None
             if method != "monitored_barrier":
+                channel = self._check.message(group, method, args, kwargs.get("tag", args[-1]))
                 self._peers[name, method[:4]][-1 if "any" in method else args[1]] += 1
             try:
-                return original(group, *args, **kwargs)
+                work = original(group, *args, **kwargs)
+                if channel:
+                    self._check.count(channel)
+                return work
             finally:
                 self._pairwise[name] += c10d_state.operations_started(group) - before
 
-        setattr(dist.ProcessGroup, method, functools.wraps(original)(counted))
+        _replace_method(method, counted)
 
-    def _notice_side_threads(self, method: str) -> None:
+    def _watch_collective(self, method: str) -> None:
         original = getattr(dist.ProcessGroup, method)
 
-        def noticed(group: Any, *args: Any, **kwargs: Any) -> Any:
+        def watched(group: Any, *args: Any, **kwargs: Any) -> Any:
             # Autograd's own threads are "dummies" to Python, and they work for the cell.
             kind = type(threading.current_thread()).__name__
             if kind not in ("_MainThread", "_DummyThread") and group is not dist.group.WORLD:
                 self._side.add(group.group_name)
+            self._check.collective(group, method, args)
             return original(group, *args, **kwargs)
 
-        setattr(dist.ProcessGroup, method, functools.wraps(original)(noticed))
+        _replace_method(method, watched)
 
     @contextmanager
     def _connecting(self, name: str, backend: str) -> Iterator[None]:
@@ -139,6 +151,16 @@ class ProcessGroups:
         collectives = c10d_state.operations_started(group) - self._pairwise[name]
         sent, received = (dict(self._peers[name, way]) for way in ("send", "recv"))
         return GroupCounts(collectives, sent, received, name in self._side)
+
+    def has_raised(self, error: BaseException) -> bool:
+        """Whether `error` came from a backend whose connections have failed."""
+        if isinstance(error, dist.DistBackendError):
+            return True
+        if type(error) is not RuntimeError:
+            return False
+        # gloo has no exception of its own, but it closes a connection that fails or times out.
+        alive, groups = _open_sockets(), c10d_state.live_groups().values()
+        return any(self._sockets.get(name, set()) - alive for name, _ in groups)
 
     def abort(self, spared: Collection[GroupKey]) -> None:
         """From any thread: make every pending operation return, but in the `spared` groups."""

@@ -65,7 +65,8 @@ class Failure:
     summary: str
     traceback: str
     is_echo: bool = False  # raised only because another rank failed
-    in_backend: bool = False  # raised by gloo, NCCL or HCCL, whose connections may now be unusable
+    in_backend: bool = False  # raised by gloo or NCCL, whose connections may now be unusable
+    device_fault: str = ""  # what the rank's GPU says to every call, once a kernel has failed
 
     @property
     def is_own(self) -> bool:

@@ -13,6 +13,7 @@ import queue
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
@@ -101,8 +102,9 @@ class RankDebugger:
             self._close()
 
     def label(self, error: BaseException, failure: Failure) -> None:
-        """Note how `error` was described, if it is the one that is kept."""
-        if error is self._error:
+        """Note how `error` was described, if it is kept and has a frame to look at."""
+        files = (frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__))
+        if error is self._error and not all(map(is_plumbing, files)):  # a syntax error has none
             self.failure = Failure(failure.summary, "", failure.is_echo, failure.in_backend)
 
     def post_mortem(self) -> None:

@@ -157,10 +157,12 @@ def _requested(message: str) -> int:
 
 def explain_out_of_memory(error: BaseException, namespace: Mapping[str, Any], device: Any) -> str:
     """A paragraph to follow the traceback of `error`, if that is about torch's memory."""
-    if not isinstance(error, RuntimeError):
-        return ""
+    import torch
+
     try:
-        if not re.search(r"(CUDA|NPU) out of memory|can't allocate memory", str(error)):
+        # The CPU's allocator has no exception of its own, so its name has to do.
+        on_host = type(error) is RuntimeError and "DefaultCPUAllocator: can't" in str(error)
+        if not (on_host or isinstance(error, torch.OutOfMemoryError)):
             return ""
         held = holders(namespace, device)
         unnamed = _unnamed(device, held.total()) | {_REQUEST: _requested(str(error))}

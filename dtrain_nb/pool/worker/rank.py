@@ -33,7 +33,8 @@ from ..transport import wire
 from ..transport.messages import Failure, Outcome
 from . import tasks
 from .debugger import RankDebugger
-from .memory import explain_out_of_memory, freeing
+from .diagnosis import diagnose
+from .memory import freeing
 from .shell import RankShell
 from .tracebacks import Place, describe, dump_stack, stack_of
 from .variables import RankVariables
@@ -41,6 +42,7 @@ from ...runtime import events
 from ...runtime.devices import memory_in_use, memory_total
 from ...runtime.errors import DtrainError
 from ...runtime.events import after_cell, before_exit
+from ...runtime.internals.profiler_state import allow_one_profiler
 from ...runtime.world import World
 
 # %% ../../../nbs/api/pool/worker/rank.ipynb #d44a119a
@@ -87,6 +89,7 @@ class Rank:
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._main, self._libc = threading.get_ident(), ctypes.CDLL(None)
         events.visitors.add(self._pause)
+        allow_one_profiler()
 
     def _show(self, kind: str, content: dict[str, Any]) -> None:
         self._outbox.send("display", kind, content, in_order=True)
@@ -135,6 +138,7 @@ class Rank:
     def _perform(self, number: int, task: Callable[..., Any], arguments: Any) -> Outcome:
         value = failure = None
         signal.signal(signal.SIGINT, self._on_interrupt)  # the last cell may have replaced it
+        self.shell.bars.hide_until_they_advance()
         self.scopes[number] = events.Scope()
         events.scopes.append(self.scopes[number])
         try:
@@ -145,8 +149,7 @@ class Rank:
                 self.running = None
         except BaseException as error:
             self.running = None
-            failure = describe(error)
-            failure.traceback += explain_out_of_memory(error, self.shell.user_ns, self.world.device)
+            failure = diagnose(error, self.groups, self.shell.user_ns, self.world.device)
             self.debugger.label(error, failure)
         events.scopes.remove(self.scopes.pop(number))
         return self._outcome(value, failure)

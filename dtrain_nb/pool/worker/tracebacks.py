@@ -22,7 +22,8 @@ from ...runtime.errors import DtrainError
 
 # %% ../../../nbs/api/pool/worker/tracebacks.ipynb #08f24d0d
 _PLUMBING = re.compile(
-    r"dtrain_nb/(pool/(worker|launch)/\w+|pool/recovery/process_groups|runtime/events)\.py$"
+    r"dtrain_nb/(pool/(worker|launch)/\w+|pool/recovery/(process_groups|call_check))\.py$"
+    r"|dtrain_nb/runtime/(events|internals/c10d_state)\.py$"
     r"|torch/(nn/modules/module|distributed/c10d_logger)\.py$|/IPython/"
 )
 _LIBRARIES = sysconfig.get_path("stdlib"), *dtrain_nb.__path__
@@ -51,6 +52,14 @@ def _end_at_users_line(stack: traceback.StackSummary, keep_innermost: bool) -> N
 
 def describe(error: BaseException) -> Failure:
     """An exception and its causes as text."""
+    try:
+        return _describe(error)
+    except Exception:  # Python can't print one whose `__getattr__` raises, for example
+        plain = Exception(f"{type(error).__name__} (its message can't be printed)")
+        return _describe(plain.with_traceback(error.__traceback__))
+
+
+def _describe(error: BaseException) -> Failure:
     if isinstance(error, KeyboardInterrupt):
         error.__context__ = None  # the error of a collective that was aborted to let it in
     report = traceback.TracebackException.from_exception(error)
@@ -65,8 +74,7 @@ def describe(error: BaseException) -> Failure:
     return Failure(
         summary=re.sub(r"^dtrain_nb\.runtime\.errors\.", "", summary.partition("\n")[0])[:500],
         traceback=_tidy("".join(report.format())).rstrip()[-100_000:],
-        is_echo=getattr(error, "echoes_rank", None) is not None,
-        in_backend=isinstance(error, RuntimeError) and bool(re.search("(?i)gloo|[nh]ccl", last)),
+        is_echo=isinstance(error, DtrainError) and error.echoes_rank is not None,
     )
 
 # %% ../../../nbs/api/pool/worker/tracebacks.ipynb #0f53006b

@@ -44,6 +44,26 @@ def test_every_kind_of_text_arrives(kernel, code, expected):
     assert expected in cell.text and not cell.displays
 
 
+@pytest.mark.parametrize(
+    "first",
+    [
+        "old = tqdm(total=9, desc='old'); old.update(3)",
+        "old = iter(tqdm(range(9), desc='old')); next(old), next(old), next(old)",
+        "def work():\n    bar = tqdm(total=9, desc='old'); bar.update(3); 1 / 0\nwork()",
+    ],
+)
+def test_an_unfinished_bar_stays_under_its_own_cell(kernel, first):
+    assert "old" in kernel.start(f"%%distributed\nfrom tqdm.auto import tqdm\n{first}").wait().text
+    text = kernel.ranks("tqdm.write('note'); list(tqdm(range(2), desc='new')); old = None").text
+    assert "note" in text and "2/2" in text and "old" not in text
+    assert not kernel.ranks("import gc; gc.collect();").text
+
+
+def test_a_bar_that_a_later_cell_advances_shows_there(kernel):
+    kernel.ranks("from tqdm import tqdm; bar = tqdm(total=9); bar.update(3)")
+    assert "5/9" in kernel.ranks("bar.update(2); bar.close()").text
+
+
 def test_native_output_that_holds_the_gil_does_not_block(kernel):
     cell = kernel.ranks("import ctypes; ctypes.PyDLL(None).puts(b'x' * 3_000_000); print('past')")
     assert "past" in cell.text

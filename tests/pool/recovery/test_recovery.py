@@ -318,12 +318,22 @@ attempt("before", [1])
     pool.run("del model, optimizers; import gc; gc.collect();")
 
 
-FLOOD = """
+PRINTED = """
 import sys
 for thread in range(500 * rank):
     where = f"Indexing.cu:1500: select: block: [7,0,0], thread: [{thread},0,0]"
     print(where, "Assertion `srcIndex < size` failed.", file=sys.stderr)
-raise RuntimeError("NCCL error: unhandled cuda error")
+"""
+# A card that fails every call, and an error whose own text doesn't say so.
+FAILED_CARD = """
+from unittest import mock
+from dtrain_nb.pool.worker import diagnosis
+stream, ask = mock.Mock(), diagnosis._device_fault
+if rank == 1:
+    stream.query.side_effect = torch.AcceleratorError("CUDA error: an illegal memory access\\nHint")
+torch.cuda.default_stream = lambda device: stream
+diagnosis._device_fault = lambda _: ask(torch.device("cuda", rank))
+raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
 """
 OUT_OF_RANGE = """
 ids = torch.tensor([9 * rank], device=device)
@@ -333,7 +343,8 @@ dist.all_reduce(x); x.sum().item()
 
 
 @pytest.mark.parametrize(
-    ("device", "code"), [("cpu", FLOOD), pytest.param("cuda", OUT_OF_RANGE, marks=pytest.mark.gpu)]
+    ("device", "code"),
+    [("cpu", PRINTED + FAILED_CARD), pytest.param("cuda", OUT_OF_RANGE, marks=pytest.mark.gpu)],
 )
 def test_a_device_side_assert_is_named_once(capsys, no_preload, device, code):
     with Pool(2, device, share_devices=device != "cpu") as pool:
@@ -342,6 +353,67 @@ def test_a_device_side_assert_is_named_once(capsys, no_preload, device, code):
         assert "index out of range" in error.details and "variables are lost" in printed
         assert printed.count("thread: [") == 1
         pool.run("dist.barrier()")
+        if device == "cpu":
+            assert (
+                "rank 1 (CUDA error: an illegal memory access)" in fail(pool, FAILED_CARD).message
+            )
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "1 / 0  # no device-side assert, illegal memory access or misaligned address",
+        "raise RuntimeError('CUDA error: device-side assert triggered')",
+        "raise RuntimeError('igloo.png is not in gloo_nccl/')",
+        "raise RuntimeError('CUDA out of memory')",
+        PRINTED + "1 / 0",
+        "class Odd(Exception):\n    def __getattr__(self, name): raise KeyError\nraise Odd",
+        "raise SyntaxError('in a parser', (1, 2, 3, 4))",
+    ],
+)
+def test_what_an_error_says_decides_nothing(pools, code):
+    pool = pools(2)
+    set_up(pool, "fsdp")
+    pool.run("attempt(None, [])")
+    details = fail(pool, code).details
+    assert 'File "<run' in details and "What holds" not in details
+    pool.run("assert all(p.grad is not None for p in model.parameters())")
+
+
+def test_an_error_that_names_gloo_is_not_left_out(pools):
+    error = fail(pools(2), "raise [RuntimeError('no igloo.png'), KeyError('caption')][rank]")
+    assert error.ranks == [0, 1] and "igloo.png" in error.message
+
+
+def test_a_group_that_timed_out_is_reconnected(pools):
+    pool = pools(2)
+    pool.run("""
+import datetime
+hasty = dist.new_group(timeout=datetime.timedelta(minutes=1))
+def wait_in_vain():
+    work = dist.irecv(torch.ones(1), 1 - rank, hasty, tag=1)
+    dist.isend(torch.ones(1), 1 - rank, hasty, tag=2)
+    dist.barrier()
+    work.wait(datetime.timedelta(seconds=0.05))
+""")
+    fail(pool, "try: wait_in_vain()\nexcept RuntimeError: dist.barrier(hasty)")
+    pool.run("x = torch.ones(1); dist.all_reduce(x, group=hasty); assert x == 2")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "DDP(nn.Linear(2, 2).requires_grad_(False))",
+        "DDP(nn.Linear(2, 2 + rank))",
+        "DDP(nn.LazyLinear(2) if rank else nn.Linear(2, 2))",
+        "class Mine(DDP):\n    def __init__(self): 1 / 0\nMine()",
+    ],
+)
+def test_an_error_in_ddps_constructor_costs_one_cell(pools, quick, code):
+    pool = pools(2)
+    set_up(pool, "ddp")
+    assert "sharded" not in fail(pool, f"DDP = type(model)\n{code}").details
+    pool.run("check_step(); del model, optimizers")
 
 
 def test_a_save_stops_waiting_for_a_dead_rank(capsys, no_preload, tmp_path):
