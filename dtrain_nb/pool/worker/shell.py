@@ -19,7 +19,7 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 import tqdm
 from IPython.core.autocall import ExitAutocall
@@ -75,33 +75,33 @@ class ProgressBars:
     """Keeps tqdm's bars out of later cells. Create it once."""
 
     def __init__(self) -> None:
-        # Every bar that was drawn. A hidden one has the count at which it stands.
-        self._hidden_at: WeakKeyDictionary[Any, float | None] = WeakKeyDictionary()
+        self._drawn: WeakValueDictionary[int, Any] = WeakValueDictionary()
         base: Any = tqdm.tqdm
+        # A hidden bar's count. It is on the bar, whose weak references may die before it closes.
+        base.hidden_at = None
         stock_display, stock_close = base.display, base.close
 
         def display(bar: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._hidden_at.get(bar) == bar.n:
+            if bar.hidden_at == bar.n:
                 return False
-            self._hidden_at[bar] = None
+            bar.hidden_at, self._drawn[id(bar)] = None, bar
             return stock_display(bar, *args, **kwargs)
 
         def close(bar: Any) -> None:
-            hidden_at = self._hidden_at.get(bar)
             # A dropped iterator adds the items that it took since it last drew. That is no move.
             dropped = isinstance(sys.exc_info()[1], GeneratorExit)
-            if hidden_at is not None and (dropped or hidden_at == bar.n):
-                self._hidden_at[bar], bar.leave = bar.n, False
+            if bar.hidden_at is not None and (dropped or bar.hidden_at == bar.n):
+                bar.hidden_at, bar.leave = bar.n, False
             stock_close(bar)
 
         base.display, base.close = display, close
 
     def hide_until_they_advance(self) -> None:
         """Hide the bars that there are now."""
-        for reference in self._hidden_at.keyrefs():  # a copy, since other threads may add bars
+        for reference in self._drawn.valuerefs():  # a copy, since other threads may add bars
             bar = reference()
             if bar is not None:
-                self._hidden_at[bar] = bar.n
+                bar.hidden_at = bar.n
 
 # %% ../../../nbs/api/pool/worker/shell.ipynb #03f340d2
 _VALUE = "__cell_value__"

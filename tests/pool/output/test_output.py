@@ -48,6 +48,7 @@ def test_every_kind_of_text_arrives(kernel, code, expected):
     "first",
     [
         "old = tqdm(total=9, desc='old'); old.update(3)",
+        "old = [tqdm(total=9, desc='old')]; old.append(old)",
         "old = iter(tqdm(range(9), desc='old')); next(old), next(old), next(old)",
         "def work():\n    bar = tqdm(total=9, desc='old'); bar.update(3); 1 / 0\nwork()",
     ],
