@@ -3,7 +3,6 @@
 import contextlib
 import io
 import math
-import warnings
 from unittest import mock
 
 import pytest
@@ -82,22 +81,6 @@ def test_batches_with_no_labelled_token(pools):
     assert history["skipped"] == [] and history["loss"][0] == pytest.approx(-first.item())
     with pytest.raises(DtrainError, match="no labelled token"):
         pools(1).call(run, 0)
-
-
-def test_a_token_mean_without_its_count_gets_a_warning(pools):
-    def run():
-        dataset = [{"input_ids": [1, 2], "labels": [1, label]} for label in (2, -100)]
-        model = toy.shard(toy.net())
-        optimizer = torch.optim.SGD(model.parameters())
-
-        def loss_fn(model, batch):
-            return model(torch.ones(3)).mean()
-
-        with warnings.catch_warnings(record=True) as caught:
-            Trainer(model, optimizer, loss_fn, make_loader(dataset, 2)).fit(2)
-        return sum("causal_lm_loss" in str(warning.message) for warning in caught)
-
-    assert pools(2).call(run) == [1, 0]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

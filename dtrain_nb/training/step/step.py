@@ -26,7 +26,7 @@ from ...sharding.calls.accumulation import settle_gradients
 from ..modules import Model, modules_of
 from ..progress import Progress
 from ..signals import sync_requests
-from .accumulation import LossFn, StepSums, accumulate, warn_of_missing_count
+from .accumulation import LossFn, StepSums, accumulate, require_count
 from .flops import FlopMeter
 from .gradients import local_squared_norm, parameters_of
 from .update import Update
@@ -95,8 +95,7 @@ def take_step(
     work = [sum(batch.samples for batch in real), sum(_tokens(model, batch) for batch in real)]
     with meter.watching(_size(batches) if meter.peak else 0):
         sums = accumulate(loss_fn, model, batches, sp, scale or 1.0)
-    if sums.estimate is None and progress.step == 0:
-        warn_of_missing_count(batches)
+    require_count(sums, len(batches), first_step=progress.step == 0)
     known = progress.metrics
     mine = *_terms(sums, update), *work, meter.peak_seconds, *sums.extras.terms(known)
     with events.uninterrupted():
