@@ -152,14 +152,14 @@ class TextDataset(Dataset[dict[str, Tensor]]):
             pad = torch.nn.functional.pad
             return torch.stack([pad(row, (0, width - len(row)), value=value) for row in rows])
 
-        beyond = torch.arange(1, width + 1, device="cpu") - lengths[:, None]
-        last = torch.stack([sample["position_ids"][-1:] for sample in samples])
-        return {
+        batch = {
             "input_ids": padded("input_ids", self._tokenizer.pad_token_id or 0),
             "labels": padded("labels", IGNORED),
-            # Padding continues the last document, so that it makes none of its own.
-            "position_ids": padded("position_ids", 0).where(beyond <= 0, last + beyond),
-        } | ({} if self._packed else {"attention_mask": (beyond <= 0).long()})
+            "position_ids": padded("position_ids", 0),
+        }
+        if not self._packed:
+            batch["attention_mask"] = (torch.arange(width, device="cpu") < lengths[:, None]).long()
+        return batch
 
     def describe(self, index: int) -> str:
         """Row `index`, with the files and lines that its documents come from."""

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from transformers import modeling_flash_attention_utils as flash
 
-from dtrain_nb import ConfigError, SequenceParallel, causal_lm_loss, global_mean
+from dtrain_nb import ConfigError, SequenceParallel, causal_lm_loss, encode_text, global_mean
 from tests import architectures
 from tests import language_models as made
 from tests.attention.models import shard, step_error
+from tests.data.text.common import make_tokenizer
 from tests.training.objectives.test_language import error, one_by_one
 
 SIZES = (5, 12, 7)
@@ -96,6 +97,17 @@ def test_the_router_loss_counts_unlabelled_text_and_no_padding(prefix, attention
     ids[:, -3:], labels[:, -3:] = 0, -100  # text that looks like padding, but for its positions
     row = {"input_ids": ids, "labels": labels, "position_ids": positions}
     loss = causal_lm_loss(model, padded(row, 9))[0]
+    assert error(model, loss, plain, plain(**row, use_cache=False).loss) < 1e-5
+
+
+def test_the_router_loss_leaves_out_the_padding_of_encoded_rows(tmp_path):
+    tokenizer, texts = make_tokenizer(), [{"text": "One short text"}, {"text": "And another"}]
+    options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+    model, plain = (made.decoder("Mixtral", vocab_size=len(tokenizer), **options) for _ in range(2))
+    dataset = encode_text(tokenizer, texts, tmp_path, max_length=64)
+    batch, row = dataset.collate([dataset[0]]), {k: v[None] for k, v in dataset[0].items()}
+    assert batch["input_ids"].numel() > row["input_ids"].numel() and "attention_mask" not in batch
+    loss = causal_lm_loss(model, batch)[0]
     assert error(model, loss, plain, plain(**row, use_cache=False).loss) < 1e-5
 
 
