@@ -911,6 +911,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'dtrain_nb/checkpoint/load/restoring.py'),
                                                      'dtrain_nb.checkpoint.load.restoring.items_of': ( 'api/checkpoint/load/restoring.html#items_of',
                                                                                                        'dtrain_nb/checkpoint/load/restoring.py'),
+                                                     'dtrain_nb.checkpoint.load.restoring.narrowed_adapters': ( 'api/checkpoint/load/restoring.html#narrowed_adapters',
+                                                                                                                'dtrain_nb/checkpoint/load/restoring.py'),
                                                      'dtrain_nb.checkpoint.load.restoring.prepare_module': ( 'api/checkpoint/load/restoring.html#prepare_module',
                                                                                                              'dtrain_nb/checkpoint/load/restoring.py'),
                                                      'dtrain_nb.checkpoint.load.restoring.prepare_object': ( 'api/checkpoint/load/restoring.html#prepare_object',

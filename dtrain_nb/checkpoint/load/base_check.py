@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .reader import Reader
-from .restoring import items_of, tensor_name
+from .restoring import items_of, narrowed_adapters, tensor_name
 from dtrain_nb.checkpoint.store.base_model import (
     Record,
     quantization_of,
@@ -51,6 +51,7 @@ def _compare(reader: Reader, entry: str, module: nn.Module) -> tuple[Any, list[s
     if not (quantized or saved.keys() & {"frozen", "quantized"}):
         return {}, [], {}
     state = {k: v for k, v in module_state(module).items() if isinstance(v, torch.Tensor)}
+    state |= narrowed_adapters(module, state, saved.get("frozen", {}))
     specs = {key: spec_of(tensor) for key, tensor in state.items()}
     here = {"frozen": specs, "quantized": quantized}
     rounded = _rounded(reader, entry, here)

@@ -13,7 +13,14 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from dtrain_nb import ConfigError, FSDPConfig, fsdp_wrapper, init_distributed
+from dtrain_nb import (
+    Checkpointer,
+    CheckpointError,
+    ConfigError,
+    FSDPConfig,
+    fsdp_wrapper,
+    init_distributed,
+)
 from dtrain_nb.runtime.internals import fsdp_state
 from tests import tiny
 from tests.sharding.common import (
@@ -497,3 +504,22 @@ def test_a_compiled_block_is_recomputed_with_the_adapter_of_its_forward(pools):
             return against_plain(two_adapters, switched, recompute="full", compile=True)
 
     assert max(pools(2).call(check)) < 1e-5
+
+
+def test_a_checkpoint_whose_inactive_adapter_was_in_bf16_resumes(pools, tmp_path):
+    def checkpointer(model, trainable_only):
+        folder = tmp_path / str(trainable_only)
+        return Checkpointer(folder, {"model": model}, trainable_only=trainable_only)
+
+    def check():
+        saved, other = adapters_in_bf16(), adapters_in_bf16()
+        for trainable_only in True, False:
+            checkpointer(saved, trainable_only).save(1, blocking=True)
+        assert checkpointer(fsdp_wrapper(adapters_in_bf16()), True).resume() == 1
+        other.model.layers[0].self_attn.q_proj.lora_A["one"].weight.data += 1
+        with pytest.raises(CheckpointError, match=r"different base model.*lora_A\.one"):
+            checkpointer(fsdp_wrapper(other), True).resume()
+        assert checkpointer(other, False).resume() == 1
+        assert error(whole(other.state_dict()), saved.state_dict()) == 0
+
+    pools(2).call(check)
