@@ -16,7 +16,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from .attributes import CheckedAttributes
 from .interop.recipes import recipes_in
 from .load.hyperparameters import Texts, apply_changes, as_texts, given_in
 from .load.resuming import check_fully_loaded, load_state, open_sound
@@ -58,7 +57,13 @@ from .store.listing import as_html, as_text, list_rows
 from .store.manifest import RNG_ENTRY, Manifest, save_fields, write_manifest
 from .store.retention import RetentionPolicy, lineage_of
 from ..runtime.collectives import check_same, gather_results, say, together
-from ..runtime.errors import CheckpointError, ConfigError, check_choice, whole_number
+from dtrain_nb.runtime.errors import (
+    CheckedAttributes,
+    CheckpointError,
+    ConfigError,
+    check_choice,
+    whole_number,
+)
 from ..runtime.paths import local_path
 from ..runtime.world import World, current_world, is_distributed_training
 

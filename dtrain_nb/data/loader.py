@@ -6,7 +6,7 @@
 __all__ = ['to_device', 'Batch', 'EndOfData', 'Loader', 'make_loader']
 
 # %% ../../nbs/api/data/loader.ipynb #0a8d136c
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ from dtrain_nb.runtime.collectives import (
     together,
     warn,
 )
-from ..runtime.errors import ConfigError, DtrainError, whole_number
+from ..runtime.errors import CheckedAttributes, ConfigError, DtrainError, whole_number
 from ..runtime.host_copies import upload
 from ..runtime.world import launched_world
 
@@ -88,8 +88,12 @@ _WHOLE_STREAM = (
 )
 
 
-class Loader:
-    """The data loader that `make_loader` returns. `position` counts the steps yielded so far."""
+class Loader(CheckedAttributes):
+    """The data loader that `make_loader` returns."""
+
+    _changeable = ("position",)
+    _fixed = ("epoch", "sequence_parallel", "is_stream", "one_pass")
+    _advice = "For other options, call make_loader again. A trainer takes that as its `data`."
 
     def __init__(
         self,
@@ -97,7 +101,8 @@ class Loader:
         device: torch.device,
         sequence_parallel: "SequenceParallel | None",
     ) -> None:
-        self.position = 0
+        self._position = 0
+        self._on_move: Callable[[int], None] | None = None
         self.sequence_parallel, self.is_stream = sequence_parallel, isinstance(steps, StreamSteps)
         self.one_pass = isinstance(steps, StreamSteps) and steps.one_pass  # as a generator is
         self._steps, self._device = steps, device
@@ -110,6 +115,25 @@ class Loader:
 
     def __bool__(self) -> bool:
         return True
+
+    @property
+    def position(self) -> int:
+        """The steps yielded so far. Assigning it also moves the trainer that reads this loader."""
+        return self._position
+
+    @position.setter
+    def position(self, position: int) -> None:
+        self.seek(whole_number("position", position, 0))
+        if self._on_move is not None:
+            self._on_move(self._position)
+
+    def seek(self, position: int) -> None:
+        """Give the step at `position` next, and leave a trainer's own place alone."""
+        self._position = position
+
+    def report_moves(self, on_move: Callable[[int], None] | None) -> None:
+        """Call `on_move` with each position that is assigned from now on."""
+        self._on_move = on_move
 
     @property
     def epoch(self) -> int:
@@ -142,7 +166,7 @@ class Loader:
                 Batch(to_device(contents, self._device), part.samples, part.weight, part.indices)
                 for contents, part in step
             ]
-        self.position += 1
+        self._position += 1
         return batches
 
     def __iter__(self) -> Iterator[list[Batch]]:
@@ -174,7 +198,7 @@ class Loader:
         changed = [f"{k}={v} in place of {own[k]}" for k, v in options.items() if v != own[k]]
         if changed:
             warn(f"The loader goes on with the checkpoint's {', '.join(changed)}.")
-        self.position = self._steps.load_state_dict(state, replace(self._steps.sampler, **options))
+        self.seek(self._steps.load_state_dict(state, replace(self._steps.sampler, **options)))
 
     def __repr__(self) -> str:
         return f"Loader({self._steps}, at position {self.position})"

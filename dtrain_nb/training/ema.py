@@ -17,10 +17,9 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..checkpoint.attributes import CheckedAttributes
 from ..checkpoint.save.writer import wait_for_copies
 from ..checkpoint.store.names import named_parameters
-from ..runtime.errors import ConfigError
+from ..runtime.errors import CheckedAttributes, ConfigError
 from ..runtime.events import uninterrupted
 from ..runtime.tensors import local_part, shard_like, sum_dtype
 from .modules import reshard, trainable_parameters

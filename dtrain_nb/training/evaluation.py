@@ -22,11 +22,11 @@ def evaluate(model: Model, loss_fn: LossFn, data: Loader) -> dict[str, float]:
     """The "loss" and further metrics over the first epoch of `data`. A collective."""
     sp, position = shared_sequence_parallel(model, data), data.position
     try:
-        data.position = 0
+        data.seek(0)
         with evaluating(model):
             return mean_metrics(loss_fn, model, data, sp)
     finally:
-        data.position = position
+        data.seek(position)
         data.close()
 
 # %% ../../nbs/api/training/evaluation.ipynb #77bfdd11

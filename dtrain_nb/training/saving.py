@@ -104,7 +104,7 @@ class Saver:
             raise ConfigError("This trainer has no checkpoint_dir to save in.")
         progress = self.progress
         require_same_step(progress)
-        self.checkpointer.state["data"].position = progress.position
+        self.checkpointer.state["data"].seek(progress.position)
         progress.curves = from_first_rank(curves_of(progress))
         metric = progress.eval_loss
         self.checkpointer.save(progress.step, metric=metric, blocking=blocking, overlap=overlap)
@@ -193,7 +193,7 @@ class Saver:
             has_trained = progress.step > len(progress.history["skipped"])
             if is_saved or not has_trained:
                 return
-            checkpointer.state["data"].position = progress.position
+            checkpointer.state["data"].seek(progress.position)
             progress.curves = curves_of(progress)
             if checkpointer.save_alone(progress.step, token, progress.eval_loss):
                 print(f"Saved step {progress.step} to {checkpointer.folder}.", file=sys.stderr)

@@ -17,7 +17,6 @@ from typing import Any, Literal
 
 import torch
 
-from ..checkpoint.attributes import CheckedAttributes
 from ..checkpoint.run_checkpointer import RUN_ENTRY, RunCheckpointer
 from ..checkpoint.save.divergence import DivergedError
 from ..checkpoint.save.snapshot import restore_rng_state, rng_state
@@ -27,7 +26,7 @@ from ..metrics import logger
 from ..models.registry import adapt_to_device
 from ..runtime import events
 from ..runtime.collectives import check_same, digest, gather_objects, say, together
-from ..runtime.errors import ConfigError, DtrainError, whole_number
+from ..runtime.errors import CheckedAttributes, ConfigError, DtrainError, whole_number
 from ..runtime.paths import local_path
 from ..runtime.world import current_world
 from . import options
@@ -132,7 +131,7 @@ def _end_if_diverged(trainer: "Trainer", failure: str = "") -> None:
     if data.is_stream or streak >= progress.position:  # there is no such batch to go back to
         diverged = bool(failure) and streak < progress.step
     else:
-        data.position = progress.position - streak - 1
+        data.seek(progress.position - streak - 1)
         diverged = bool(diagnose(trainer.loss_fn, trainer.model, data, trainer._sp))
     if diverged:
         verdict = f"The run has diverged, with the weights of step {progress.step - streak}."
@@ -160,7 +159,7 @@ def _step(
         restore_spoilt(buffers)
     report.log_step(step, progress.step, time.perf_counter() - started, steps)
     if progress.skipped_in_a_row:
-        data.position = progress.position - 1
+        data.seek(progress.position - 1)
         replay = partial(diagnose, loss_fn, model, data, sp, step.loss_scale or 1.0, random)
         if failure := report.report_skipped(step, progress, model, replay):
             _end_if_diverged(trainer, failure)
@@ -317,7 +316,7 @@ class Trainer(CheckedAttributes):
             self._progress = Progress(options.make_loss_scale(model, loss_scaling))
         for module in modules_of(model).values():
             adapt_to_device(module, current_world().device)  # in case it was never wrapped
-        data.position = 0
+        data.seek(0)
         self._stateful: list[torch.nn.Module] = []
         checkpointer = None
         if checkpoint_dir is not None:
@@ -338,6 +337,7 @@ class Trainer(CheckedAttributes):
         self.checkpointer = checkpointer
         logger.default_folder(self.checkpointer.folder if self.checkpointer else "dtrain_logs")
         self._progress.position = data.position
+        data.report_moves(partial(setattr, self._progress, "position"))
         self._saver = Saver(self.checkpointer, self._progress)
         self._last_settings = _settings(self) if self.step else {}
 
@@ -356,10 +356,13 @@ class Trainer(CheckedAttributes):
         sp = options.shared_sequence_parallel(self.model, data)
         if self._saver.in_fit and data.is_stream != self._data.is_stream:
             raise ConfigError("A stream and a dataset can't be swapped during fit. Stop it first.")
-        data.position = 0
+        data.seek(0)
         self._progress.change_data(digest(data.state_dict()).hex())
         self._data.close()
-        self._data, self._sp, data.position = data, sp, self._progress.position
+        self._data.report_moves(None)
+        self._data, self._sp = data, sp
+        data.seek(self._progress.position)
+        data.report_moves(partial(setattr, self._progress, "position"))
         if self.checkpointer is not None:
             self.checkpointer.state = {**self.checkpointer.state, "data": data}
 

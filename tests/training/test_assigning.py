@@ -27,6 +27,9 @@ def test_what_would_do_nothing_is_refused(tmp_path):
         (trainer, "data", toy.rows(), "make_loader"),
         (trainer, "ema_decay", 1, "below 1"),
         (trainer, "ema_decay", None, "added or removed"),
+        (trainer.data, "global_batch_size", 2, "call make_loader again"),
+        (trainer.data, "epoch", 2, "epoch is fixed"),
+        (trainer.data, "position", -1, "at least 0"),
         (trainer.ema, "decay", -1, "below 1"),
         (trainer.ema, "model", toy.net(), "model is fixed"),
         (trainer.ema, "decai", 0.5, "Did you mean 'decay'"),
@@ -109,6 +112,16 @@ def test_new_data_starts_at_its_beginning_and_a_rerun_goes_on_in_it(tmp_path):
     trainer.data = reading(None, 12)[0].data
     trainer.fit(trainer.step + 1)
     assert seen[8:] == [0, 1]
+
+
+def test_an_assigned_position_moves_the_run_and_a_look_does_not():
+    trainer, seen = reading(None, 32)
+    trainer.fit(1)
+    trainer.data.next_step()
+    trainer.fit(2)
+    trainer.data.position = 5
+    trainer.fit(3)
+    assert seen == [0, 1, 2, 3, 10, 11]
 
 
 def test_an_assignment_on_one_rank_is_refused_by_the_next_fit(pools):

@@ -164,8 +164,16 @@ def test_stop_ends_a_sweep_on_the_ranks(kernel, tmp_path):
     kernel.stop()
     cell.until("Stopping after this step")
     (tmp_path / "go on").touch()
-    assert "KeyboardInterrupt" in cell.wait().error or "CellStopped" in cell.error
+    assert "KeyboardInterrupt" in cell.wait().error and "RankError" not in cell.error
     kernel.ranks("assert finished == [2] and len(trainer.fit(3)['loss']) == 3")
+
+
+def test_a_stopped_sweep_in_the_background_has_not_failed(kernel):
+    kernel.ranks("from dtrain_nb import fsdp_wrapper")
+    sweep = SWEEP.format(press="print('running')", wrap="fsdp_wrapper").replace("(5)", "(10**9)")
+    kernel.start("%%distributed --background" + sweep).until("running")
+    assert "It has stopped." in kernel.run("%dist_interrupt").text
+    kernel.ranks("assert len(finished) == 1")
 
 
 def test_stop_ends_a_sweep_in_an_ordinary_cell_and_not_the_next_cell(kernel):

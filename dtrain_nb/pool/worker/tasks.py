@@ -15,7 +15,6 @@ import sys
 from collections.abc import Collection
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..namespace.tracking import PartGroup
@@ -43,10 +42,15 @@ if TYPE_CHECKING:
 def run(rank: "Rank", cell: Cell, time: int, watched: bool) -> RankProfile | None:
     """Run a cell. If `watched`, send its events."""
     events.set_carrier(rank.send_event if watched else None)
-    execute = partial(rank.shell.execute, cell.source, cell.filename, cell.first_line)
+
+    def execute() -> None:
+        with suppress(events.CellStopped):  # a cell that Stop ends between two runs hasn't failed
+            rank.shell.execute(cell.source, cell.filename, cell.first_line)
+
     with rank.user_code(time, cell.stored):
         if not cell.profiled_on:
-            return execute()
+            execute()
+            return None
         from dtrain_nb.pool.worker.profiler import profile
 
         return profile(execute, rank.world, all_ranks=cell.profiled_on == rank.world.size)

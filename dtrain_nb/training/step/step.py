@@ -89,7 +89,7 @@ def take_step(
     scale = progress.loss_scale.value if progress.loss_scale else None
     meter = meter or FlopMeter(None)
     update.zero_grad()
-    data.position = progress.position
+    data.seek(progress.position)
     batches = data.next_step()
     real = [batch for batch in batches if batch.samples]
     work = [sum(batch.samples for batch in real), sum(_tokens(model, batch) for batch in real)]
