@@ -95,7 +95,10 @@ class MixedOperands(TorchFunctionMode):
         return func(*args, **kwargs)
 
 # %% ../../../nbs/api/sharding/calls/operands.ipynb #aead244c
-_DTYPE_ERRORS = ("the same dtype", "expected scalar type", "mixed dtype", "should be the same")
+# torch has no exception for these, so its own wording has to do.
+_DTYPE_ERROR = re.compile(
+    r"have (the )?same dtype|expected scalar type|mixed dtype|type \(.+\) should be the same"
+)
 
 
 @contextmanager
@@ -110,7 +113,7 @@ def explain_operand_errors(half: bool) -> Iterator[None]:
                 "Leave that block's class out of block_types; with block_types=() the model is "
                 "gathered as a whole."
             ) from error
-        if half and any(words in str(error) for words in _DTYPE_ERRORS):
+        if half and _DTYPE_ERROR.search(str(error)):
             raise ConfigError(
                 f"The model mixes dtypes ({error}). Cast the inputs, call it under torch.autocast, "
                 "or use FSDPConfig(mixed_precision_dtype=None)."

@@ -386,6 +386,18 @@ def test_a_later_mixture_of_dtypes_is_explained(pools):
     pools(1).call(check)
 
 
+def test_a_models_own_error_is_not_taken_for_a_mixture_of_dtypes(pools):
+    class Strict(Homemade):
+        def forward(self, points, when):
+            raise RuntimeError("The two lengths should be the same")
+
+    def check():
+        with pytest.raises(RuntimeError, match=r"^The two lengths"):
+            fsdp_wrapper(Strict())(**homemade_inputs())
+
+    pools(1).call(check)
+
+
 def test_a_number_from_one_shard_is_refused(pools):
     def check():
         expected = tiny.build("llama").lm_head.weight.mean().item()
