@@ -32,19 +32,24 @@ class Conflicts:
         self.history, self.table, self.notify = history, table, notify
         self.differences: dict[str, _Difference] = {}
         self.unpaired: set[PartGroup] = set()  # pulled values that have no replica on every rank
-        self.models: dict[str, int | None] = {}  # the digest of each as it was sent
+        self.models: set[str] = set()  # the names under which the notebook has sent one
 
     def differ(self, name: str, reason: str, anywhere: bool = False) -> None:
         """Note that the ranks' `name` isn't the notebook's."""
         self.differences[name] = _Difference(self.history.tick(), reason, anywhere)
 
-    def warn(self, used: Collection[str], held: Sequence[Variables]) -> None:
-        """Show the differences that concern a cell which may read the names in `used`."""
-        for name, difference in sorted(self.differences.items()):
+    def settle(self, held: Sequence[Variables]) -> None:
+        """Forget the differences that a later write on either side has ended."""
+        for name, difference in list(self.differences.items()):
             times = [self.history.written.get(name, 0), *(t.written.get(name, 0) for t in held)]
             if max(times) > difference.since:
                 del self.differences[name]
-            elif difference.anywhere or name in used:
+
+    def warn(self, used: Collection[str], held: Sequence[Variables]) -> None:
+        """Show the differences that concern a cell which may read the names in `used`."""
+        self.settle(held)
+        for name, difference in sorted(self.differences.items()):
+            if difference.anywhere or name in used:
                 push = f"`%dist_push {name}` sends the notebook's. "
                 self.notify(
                     f"`{name}` on the ranks is not the notebook's: {difference.reason}. "
@@ -75,19 +80,19 @@ class Conflicts:
         """Withdraw those of `names` that must stay. Returns the ones that the user is told of."""
         models = {name for name in names if any(name in diff.models for diff in diffs)}
         trained = {name for name in models if any(diff.models.get(name) for diff in diffs)}
-        probed = models & needs.probes.keys()
-        again = {name for name in probed if needs.probes[name].digest == self.models.get(name)}
-        spared = {name for name in models if _is_own(name, needs)} | (trained & needs.dropped)
-        spared |= {name for name in trained & probed if not needs.probes[name].trained}
-        spared |= again if again & trained else set()  # a model's optimizer stays with it
-        for name in spared & needs.reached:
-            self.differ(name, "they made or trained theirs, so it stays")
-        for name in sorted((trained - spared) & needs.values.keys()):
-            key = self.table.key_of(needs.values[name])
-            if key is None or self.table.group_of(key).name != name:
+        own, spared = {name for name in models if _is_own(name, needs)}, set[str]()
+        for name in sorted(trained | own):
+            is_model = name in needs.values and needs.probes[name].trained
+            key = self.table.key_of(needs.values.get(name))
+            is_new = key is None or self.table.group_of(key).name != name
+            if is_model and is_new and name in self.models:
                 self.notify(
                     f"The notebook's new `{name}` replaces the one that the ranks had changed."
                 )
+            elif name in own or not is_model:
+                spared.add(name)
+        for name in spared & needs.reached:
+            self.differ(name, "they made or trained theirs, so it stays")
         for name in sorted(names & PREDEFINED):
             ours = fingerprint(needs.values[name])
             if any(ours is None or diff.fingerprints.get(name) != ours for diff in diffs):

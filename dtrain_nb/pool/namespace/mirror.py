@@ -168,7 +168,7 @@ class Mirror:
         table.prune({table.group_of(key).name for key in builder.edits.keys})
         self._imported |= imports
         conflicts.unpaired -= reset
-        conflicts.models |= {n: p.digest for n, p in needs.probes.items() if n in needs.values}
+        conflicts.models |= {n for n, p in needs.probes.items() if p.trained and n in needs.values}
         self.history.copied = (self.history.copied - needs.values.keys()) | pushed.keys()
 
     def _rebind_replaced(self, needs: Needs, edits: Edits) -> None:

@@ -1,5 +1,7 @@
 """Distributed cells see the notebook, and nothing is overwritten by surprise."""
 
+import pytest
+
 
 def test_modules_functions_classes_and_values_are_there(kernel):
     (kernel.folder / "beside.py").write_text("ANSWER = 42")
@@ -52,12 +54,45 @@ def test_a_model_in_training_is_not_overwritten(kernel):
     kernel.run(BUILD)
     kernel.ranks("net.bias.data.fill_(7);")
     assert kernel.ranks(TRAINED).text == ""
-    for change in BUILD, "net.eval()":
-        kernel.run(change)
-        for _ in range(2):  # running the cell again wipes its output, so it must say so again
-            assert "%dist_push net" in kernel.ranks(TRAINED).text
-    kernel.run("net = torch.nn.Linear(3, 1)")
-    assert "replaces" in kernel.ranks("assert net.in_features == 3").text
+    kernel.run("net.eval()")
+    for _ in range(2):  # running the cell again wipes its output, so it must say so again
+        assert "%dist_push net" in kernel.ranks(TRAINED).text
+    kernel.run(BUILD)
+    assert "replaces" in kernel.ranks("assert net.bias.item() != 7").text
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        "wrapped = again",
+        "wrapped = again = again.to(device)",
+        "wrapped = again = torch.nn.parallel.DistributedDataParallel(again)",
+        "from torch.distributed import fsdp; wrapped = again = fsdp.fully_shard(again)",
+        "from accelerate import Accelerator\n"
+        "again, sgd = Accelerator().prepare(again, sgd); wrapped = again",
+    ],
+)
+def test_run_all_trains_the_model_that_the_notebook_has_built(kernel, prepare):
+    step = "sgd.zero_grad(); {0}(torch.ones({1})).square().sum().backward(); sgd.step()"
+    for width in 2, 3, 3:
+        kernel.run(f"""
+            import copy; torch.manual_seed(0)
+            again = torch.nn.Linear({width}, 2); alone = copy.deepcopy(again)
+            sgd = torch.optim.SGD(alone.parameters(), lr=0.1); {step.format("alone", width)}
+            sgd = torch.optim.SGD(again.parameters(), lr=0.1)
+        """)
+        kernel.ranks(prepare)
+        kernel.ranks(f"""
+            {step.format("wrapped", width)}
+            torch.testing.assert_close(wrapped(torch.ones({width})), alone(torch.ones({width})))
+        """)
+
+
+def test_binding_the_same_model_again_leaves_the_ranks_wrapper(kernel):
+    kernel.run("wrapper = torch.nn.Linear(1, 1)")
+    kernel.ranks("wrapper = torch.nn.Sequential(wrapper)")
+    kernel.run("wrapper = wrapper.cpu()")
+    assert "%dist_push wrapper" in kernel.ranks("assert len(wrapper) == 1").text
 
 
 def test_a_model_that_the_ranks_made_or_trained_survives_the_notebooks_name(kernel):
@@ -66,6 +101,8 @@ def test_a_model_that_the_ranks_made_or_trained_survives_the_notebooks_name(kern
     assert "%dist_push made" in kernel.ranks("assert made.in_features == 5").text
     kernel.ranks("made = made")
     assert kernel.ranks("assert made.in_features == 5").text == ""
+    kernel.run("made = torch.nn.Linear(1, 1)")
+    assert "%dist_push made" in kernel.ranks("assert made.in_features == 5").text
     kernel.run("lent = torch.nn.Linear(6, 1)")
     kernel.ranks("lent.bias.data.fill_(7);")
     kernel.run("del lent")
@@ -140,13 +177,13 @@ decay = torch.optim.lr_scheduler.StepLR(opt, 1, gamma=1)
 
 
 def test_rerunning_a_seeded_cell_keeps_model_optimizer_and_schedule_together(kernel):
-    for steps, lr in enumerate([1, 1, 2]):
+    for lr in 1, 1, 2:
         kernel.run(SEEDED.format(lr=lr))
         kernel.ranks(f"""
-            if {steps} == 0: first = nets["g"].bias.item()
+            first = nets["g"].bias.item()
             opt.zero_grad(); nets["g"](torch.ones(1)).backward(); opt.step(); decay.step()
             assert decay.optimizer is opt
-            assert abs(first - nets["g"].bias.item() - {[1, 2, 4][steps]}) < 1e-5
+            assert abs(first - nets["g"].bias.item() - {lr}) < 1e-5
         """)
 
 
