@@ -78,7 +78,7 @@ class Session:
 
     def _start(self) -> None:
         self.mirror = Mirror(self.history, weakref.proxy(self))
-        self._surroundings = Surroundings(self.history)
+        self._surroundings = Surroundings(self.history, self.mirror.table)
         self.has_run = False
         self.cluster.start()
 
@@ -215,6 +215,9 @@ class Session:
                 self.perform(tasks.drop_frames, dict.fromkeys(left_out, ()))
             if names:
                 self.mirror.sync(names)
+                self._surroundings.origins |= names.origins
+                for notice in self._surroundings.send_settings(self._on_all, self._is_paused()):
+                    self.notify(notice)
             else:
                 self.mirror.prune()  # so that the notebook's earlier writes count as earlier
             stored = frozenset(names.stored if names else ())

@@ -7,9 +7,10 @@ __all__ = ['is_users', 'Bindings', 'fingerprint', 'History']
 
 # %% ../../../nbs/api/pool/namespace/history.ipynb #c3fcf9b7
 import pickle
+import re
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count, islice
 from types import ModuleType
@@ -17,8 +18,9 @@ from typing import Any
 
 from .names import Names, globals_read
 from .objects import kind_of, walk
-from .settings import Setting, setting_at, users_file
-from .tracking import MANY_BYTES, MANY_PARTS, probe
+from .process import ProcessSettings, sets_something
+from .settings import Loads, Setting, setting_at, users_file
+from .tracking import MANY_BYTES, MANY_PARTS, shallow_digest
 
 # %% ../../../nbs/api/pool/namespace/history.ipynb #234f8bbf
 # IPython's own, which each rank's shell has too.
@@ -81,17 +83,23 @@ def fingerprint(value: Any) -> bytes | None:
     return None
 
 # %% ../../../nbs/api/pool/namespace/history.ipynb #a412a2fe
+_AUTORELOAD_NOW = re.compile(r"get_ipython\(\)\.run_line_magic\('autoreload', '(now|-[-\w]*| )*'\)")
+
+
 class History:
     """The writes to `namespace`, on a clock that the ranks' cells share. It outlives the ranks."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], process: ProcessSettings | None = None) -> None:
         self.namespace, self.bindings = namespace, Bindings(namespace)
+        self.process, self.loads = process, Loads()
         self.tick = count(1).__next__
         self.written: dict[str, int] = {}  # a name that isn't here was written at time 0
         self.settings: dict[Setting, int] = {}
         self.last_cell: int | None = None  # when ordinary code last ran; None if we aren't told
         self.used: set[str] = set()  # by ordinary cells, since the last distributed one
         self.copied: set[str] = set()  # pushed or pulled, so `del` frees the notebook's alone
+        self.autoreloads_now = False  # a bare `%autoreload` that the ranks have yet to follow
+        self.unfollowed: set[Setting] = set()  # changed in a way that the ranks can't repeat
         self._imports: set[str] = set()
         self._origins: dict[str, tuple[str, str]] = {}
         self._places: set[tuple[str, str]] = set()  # that any cell or function assigns to
@@ -109,21 +117,44 @@ class History:
         self._origins |= cell.origins
         self._seen = self._look_at(cell.perhaps_assigned) | self._seen
 
-    def record(self, cell: Names, completed: bool = False) -> None:
-        """Note an ordinary cell. One that `completed` made all its unconditional writes."""
+    def record(self, cell: Names, done: Names) -> None:
+        """Note an ordinary cell. `done` has the statements of it that are known to have run."""
         self.last_cell = self.tick()
-        self.written |= dict.fromkeys(cell.stored if completed else (), self.last_cell)
+        self.written |= dict.fromkeys(done.stored, self.last_cell)
         self._imports |= cell.imports
         self._origins |= cell.origins
         self._places |= cell.perhaps_assigned
         self.used |= cell.loaded
+        self.autoreloads_now |= any(map(_AUTORELOAD_NOW.fullmatch, done.calls))
+        self._note_assignments(self._look_at(done.assigned))
+        self.check_modules()
+        if self.process:
+            self.process.observe(self.last_cell, done.calls | set(map("".join, done.assigned)))
+
+    def check_modules(self, libraries: bool = False) -> None:
+        """Note what was reloaded, perhaps installed `libraries` too, and changed in other ways."""
+        for load in self.loads.look(libraries):
+            self._globals = {s: d for s, d in self._globals.items() if s.module != load.module}
+            self._note_assignments(())
+            if load.how != "patch":  # the whole file has run, and will on the ranks
+                self._note_assignments([s for s in self.settings if s.module == load.module])
+                self.unfollowed = {s for s in self.unfollowed if s.module != load.module}
+        before, self._globals = self._globals, self._module_globals()
+        self.unfollowed |= {s for s, now in self._globals.items() if before.get(s, now) != now}
+
+    def _note_assignments(self, certain: Iterable[Setting]) -> None:
+        """Those that are `certain` count, and any that has changed a value."""
         before, self._seen = self._seen, self._look_at(self._places)
         changed = [setting for setting, mark in self._seen.items() if before.get(setting) != mark]
-        for setting in (*changed, *self._look_at(cell.assigned if completed else ())):
-            self.settings[setting] = self.last_cell
+        for setting in (*changed, *certain):
+            self.settings[setting] = self.tick()
+            self.unfollowed.discard(setting)
             for whole in [s for s in self._globals if f"{setting}.".startswith((f"{s}.", f"{s}["))]:
                 del self._globals[whole]
-        self._globals |= self._module_globals(known=self._globals)
+
+    def is_setting(self, place: tuple[str, str]) -> bool:
+        """Whether this variable and path lead into a module."""
+        return bool(self._look_at([place])) or sets_something("".join(place))
 
     def _look_at(self, places: Iterable[tuple[str, str]]) -> dict[Setting, object]:
         """Those of `places` that are inside modules, each with a mark of what it holds."""
@@ -145,28 +176,20 @@ class History:
                 todo += (read for part in functions for read in globals_read(part.__code__))
         return found, parts
 
-    def changed_globals(self, except_in: Collection[str]) -> list[Setting]:
-        """The variables of the user's modules that have changed other than by an assignment."""
-        before, self._globals = self._globals, self._module_globals()
-        found = (place for place, now in self._globals.items() if before.get(place, now) != now)
-        return [place for place in found if place.module not in except_in]
-
-    def _module_globals(self, known: Collection[Setting] = ()) -> dict[Setting, int | None]:
+    def _module_globals(self) -> dict[Setting, int | None]:
         bound = [v.__name__ for v in list(self.namespace.values()) if type(v) is ModuleType]
         modules = filter(users_file, self._imports.union(bound))
-        found = (entry for name in modules for entry in _data_in(name, known))
-        return {place: probe(value).digest for place, value in found}
+        found = (entry for name in modules for entry in _data_in(name))
+        return {place: shallow_digest([value], lambda _: None)[0] for place, value in found}
 
 # %% ../../../nbs/api/pool/namespace/history.ipynb #193ef053
-def _data_in(module: str, known: Collection[Setting]) -> Iterator[tuple[Setting, Any]]:
-    """The small public variables of a module that aren't `known`. Private ones are caches."""
-    for name, value in list(vars(Setting(module, "").read()[0]).items()):
-        if (place := Setting(module, f".{name}")) in known:
-            continue
+def _data_in(module: str) -> Iterator[tuple[Setting, Any]]:
+    """The small public variables of a module. Private ones are caches."""
+    for name, value in list(vars(sys.modules[module]).items()):
         if not name.startswith("_") and not callable(value) and not isinstance(value, ModuleType):
             parts = list(islice(walk([value]), MANY_PARTS))
             if len(parts) < MANY_PARTS and sum(map(_size, parts)) < MANY_BYTES:
-                yield place, value
+                yield Setting(module, f".{name}"), value
 
 
 def _size(part: Any) -> int:

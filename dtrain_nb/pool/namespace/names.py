@@ -62,11 +62,18 @@ class Names:
     perhaps_stored: set[str] = field(default_factory=set)  # on some paths
     assigned: set[tuple[str, str]] = field(default_factory=set)  # always; `a.b = 1`: ("a", ".b")
     perhaps_assigned: set[tuple[str, str]] = field(default_factory=set)  # in functions too
+    calls: set[str] = field(default_factory=set)  # the statements that are calls, and always run
     origins: dict[str, tuple[str, str]] = field(default_factory=dict)  # of `from a import b`
     runs_file: bool = False  # with `%run`, which may bind any name
     imports: set[str] = field(default_factory=set)  # modules that its statements may import
     words: set[str] = field(default_factory=set)  # every name and attribute that it mentions
     top_words: set[str] = field(default_factory=set)  # those outside its functions
+
+    def add_writes(self, other: "Names") -> None:
+        """Take over what `other` certainly does."""
+        self.stored |= other.stored
+        self.assigned |= other.assigned
+        self.calls |= other.calls
 
 # %% ../../../nbs/api/pool/namespace/names.ipynb #453e5b67
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -203,6 +210,8 @@ def names_in(source: str) -> Names:
         _Flow(names).visit(statement, names.stored)
         if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete):
             names.assigned |= _assigned(statement)
+        elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+            names.calls.add(ast.unparse(statement))
     names.perhaps_assigned = _assigned(tree)
     names.runs_file = "run_line_magic('run'" in source
     names.required |= names.late - names.perhaps_stored

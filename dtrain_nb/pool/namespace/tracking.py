@@ -14,8 +14,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import xxhash
@@ -23,6 +24,7 @@ import xxhash
 from .model_refs import is_a, is_trained
 from .names import globals_read, words
 from .objects import ATOMS, attributes_of, kind_of, state_of
+from .settings import users_file
 from ..transport.pickling import Pickler
 
 # %% ../../../nbs/api/pool/namespace/tracking.ipynb #30c6b875
@@ -80,20 +82,50 @@ class _Hasher(Pickler):
         return super().reducer_override(value)
 
 # %% ../../../nbs/api/pool/namespace/tracking.ipynb #3118bb88
-class _ShallowHasher(_Hasher):
+@cache
+def _may_be_edited(module: str) -> bool:
+    return bool(users_file(module))
+
+
+def _class_of(value: Any) -> type | str:
+    cls = type(value)
+    return f"{cls.__module__}.{cls.__qualname__}" if _may_be_edited(cls.__module__) else cls
+
+
+def _is_reloadable(value: Any) -> bool:
+    is_named = issubclass(type(value), type | FunctionType) and "<" not in value.__qualname__
+    return is_named and _may_be_edited(value.__module__)
+
+
+class _Digester(_Hasher):
+    def reducer_override(self, value: Any) -> Any:
+        if _is_reloadable(value):
+            return id, (id(value),)
+        reduced, name = super().reducer_override(value), _class_of(value)
+        if reduced is not NotImplemented or not isinstance(name, str):
+            return reduced
+        reduced = value.__reduce_ex__(5)
+        if isinstance(reduced, str):  # a singleton's name
+            return id, (reduced,)
+        return id, (name, *(item for item in reduced[1] if item is not type(value))), *reduced[2:]
+
+
+class _ShallowHasher(_Digester):
     key_of: Callable[[Any], int | None]
 
     def persistent_id(self, value: Any) -> int | None:
-        return None if type(value) in ATOMS or isinstance(value, type) else self.key_of(value)
+        if type(value) in ATOMS or isinstance(value, type) or _is_reloadable(value):
+            return None
+        return self.key_of(value)
 
 
 def shallow_digest(part: Any, key_of: Callable[[Any], int | None]) -> tuple[int | None, int]:
     """The hash of the state of `part` and its size in bytes. None if it can't be pickled."""
-    whole = kind_of(part) in ("opaque", "bulk", "array")
-    hasher = _Hasher() if whole else _ShallowHasher()
+    whole = kind_of(part) in ("opaque", "bulk", "array", "constant")
+    hasher = _Digester() if whole else _ShallowHasher()
     hasher.key_of = key_of
     try:
-        hasher.dump(part if whole else (type(part), state_of(part)))
+        hasher.dump(part if whole else (_class_of(part), state_of(part)))
     except MemoryError:
         raise
     except Exception:
@@ -180,7 +212,7 @@ def _hold(part: Any) -> Any:
 
 def _layout(part: Any) -> Any:
     """What must stay the same for a change to be copied in place."""
-    return (part.shape, part.dtype) if kind_of(part) == "array" else type(part)
+    return (part.shape, part.dtype) if kind_of(part) == "array" else _class_of(part)
 
 # %% ../../../nbs/api/pool/namespace/tracking.ipynb #b34d183b
 class ObjectTable:

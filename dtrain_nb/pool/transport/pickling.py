@@ -13,7 +13,9 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import cloudpickle
@@ -25,6 +27,8 @@ from dtrain_nb.pool.namespace.objects import (
     set_state,
     state_of,
 )
+from ..namespace.settings import users_file
+from ...runtime.internals.ipython_state import running_shell
 
 # %% ../../../nbs/api/pool/transport/pickling.ipynb #716931e6
 def reduce_tensor(tensor: Any, to_rank: bool) -> tuple[Any, ...]:
@@ -67,10 +71,23 @@ def _build_tensor(
     return torch.nn.Parameter(tensor, grad) if parameter else tensor.requires_grad_(grad)
 
 # %% ../../../nbs/api/pool/transport/pickling.ipynb #71d80321
+def _needs_its_module(value: Any) -> bool:
+    """Outside IPython, the module may be a script or a test, which the ranks shouldn't import."""
+    if type(value) is not types.FunctionType or not running_shell():
+        return False
+    home = value.__globals__.get("__name__", "")
+    if not users_file(home) or value.__globals__ is not vars(sys.modules[home]):
+        return False
+    with suppress(AttributeError):
+        return attrgetter(value.__qualname__)(sys.modules.get(value.__module__)) is not value
+    return True
+
+
 def _reduce_function(function: Any) -> tuple[Any, ...]:
     code = function.__code__
     state = {name: getattr(function, name) for name in (*FUNCTION_STATE, "__dict__")}
-    arguments = code, linecache.getlines(code.co_filename), function.__closure__
+    module = function.__globals__["__name__"] if _needs_its_module(function) else "__main__"
+    arguments = code, linecache.getlines(code.co_filename), function.__closure__, module
     return _build_function, arguments, state, None, None, _set_attributes
 
 
@@ -87,10 +104,10 @@ def remember_source(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
-def _build_function(code: types.CodeType, lines: list[str], closure: Any) -> Any:
-    if lines:
+def _build_function(code: types.CodeType, lines: list[str], closure: Any, module: str) -> Any:
+    if lines and module == "__main__":
         remember_source(code.co_filename, lines)
-    return types.FunctionType(code, vars(sys.modules["__main__"]), None, None, closure)
+    return types.FunctionType(code, vars(import_module(module)), None, None, closure)
 
 # %% ../../../nbs/api/pool/transport/pickling.ipynb #52788832
 def _build_cache(function: Any, options: dict[str, Any]) -> Any:
@@ -126,7 +143,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = kind_of(value)
         if kind == "tensor":
             return reduce_tensor(value, to_rank=True)
-        if kind == "function":
+        if kind == "function" or _needs_its_module(value):
             self._cells.update(map(id, value.__closure__ or ()))
             return _reduce_function(value)
         if id(value) in self._cells:  # filled last, since it may lead back to the function

@@ -4,6 +4,10 @@ import random
 import re
 
 import pytest
+from IPython.extensions import autoreload
+
+from tests.kernel import Kernel
+from tests.pool.namespace.plain import TwoKernels, edit
 
 
 class Both:
@@ -92,6 +96,13 @@ EXACT = {
     "deleted": (["c = 1", "D c", "del c"], "c"),
     "deleted on the ranks": (["c = 1", "D del c"], "c"),
     "same value again": (["c = 1", "D c = c * 10", "c = 1"], "c"),
+    "same value in a branch, twice": (["c = 1", *["D c = 2", "if True: c = 1", "D c"] * 2], "c"),
+    "branch not taken": (["c = 1", "D c = 2", "if False: c = 1"], "c"),
+    "same value in a loop": (["c = 1", "D c = 2", "for c in range(2): pass"], "c"),
+    "same value in an expression": (["c = 1", "D c = 2", "if (c := 1): pass"], "c"),
+    "same value before an error": (["c = u = 1", "D c = u = 2", "c = 1; u = 1 // 0"], "c, u"),
+    "same import again": (["import re as c", "D c = 2", "if True: import re as c"], "c.I"),
+    "star import again": (["from cmath import *", "D tau = 3", "from cmath import *"], "tau"),
     "global statement": (
         ["c = 1", "def f():\n    global c\n    c = 1", "D c", "c = 2", "D f()"],
         "c",
@@ -184,8 +195,11 @@ def test_the_ranks_see_what_one_process_would(kernel, case):
 TOLD = {
     "both in place": ["c = [1]", "D c.append(2)", "c.append(3)", "D c"],
     "assigned what it had": ["c = {'lr': 1}", "D c['lr'] = 5", "c['lr'] = 1", "D c"],
-    "perhaps bound again": ["c = 1", "D c = 10", "if True: c = 1", "D c"],
     "bound by a function": ["c = 1", "D c = 10", "def f():\n global c; c = 1", "f()", "D c"],
+    "bound by a function, twice": [
+        "c = 1\ndef f():\n global c; c = 1",
+        *["D c = 10", "f()", "D c"] * 2,
+    ],
     "trained, then None": [
         "import torch; c = torch.nn.ReLU()",
         "D c.eval()",
@@ -247,13 +261,6 @@ def test_binding_a_name_anew_ends_a_conflict(kernel):
     assert kernel.ranks("assert anew == []").text == ""
 
 
-def test_a_star_import_may_have_bound_a_name_again(kernel):
-    kernel.run("from math import *")
-    kernel.ranks("tau = 3")
-    kernel.run("from math import *")
-    assert "`tau`" in kernel.ranks("tau = tau").text
-
-
 def test_a_model_family_reaches_the_ranks_unnamed(kernel):
     kernel.run("""
         from dtrain_nb.models.family import Family
@@ -310,12 +317,20 @@ def test_a_sweep_in_one_ordinary_cell(kernel):
     assert cell.text == "" and kernel.ranks("assert swept == [3, 4, 6, 8]").text == ""
 
 
+def test_a_sweep_that_binds_the_same_value_each_time(kernel):
+    kernel.run("""
+        for _ in range(2):
+            start = 1
+            get_ipython().run_cell_magic("distributed", "", "assert start == 1; start += 1")
+    """)
+
+
 NAMES = "abc"
 WRITES = [
     *("{x} = [{n}]", "{x} = {{'k': [{n}]}}", "{x} = Box({y})", "{x} = {y}", "{x} = ({y}, {n})"),
     *("{x} = {n}", "{x} = inner({y})", "del {x}", "for _i in range({n}): {x} = [{n}]"),
     *("{x} = [{n}]; 1 / 0", "touch({x}, {n})", "touch(inner({x}), {n})", "Box.scale = {n}"),
-    "{x} = lambda: {n}",
+    *("{x} = lambda: {n}", "if {n}: {x} = 1"),
 ]
 TOOLS = """
 class Box:
@@ -357,3 +372,141 @@ def test_random_sequences_of_cells(kernel, seed):
     assert all(same) or (told and seed % 2), "\n".join([*both.cells[1:], both.notices])
     assert seed % 2 or not told, both.notices
     kernel.ranks(" = ".join([*(f"{name}_{suffix}" for name in NAMES), "Box", "None"]))
+
+
+LIB = """
+import dataclasses, torch
+LR = {lr}
+TABLE = torch.Size([{whole}])
+def plain(): return {plain}, LR
+def make(): return lambda: LR
+@torch.no_grad()
+def sample(): return {sample}, LR
+@dataclasses.dataclass
+class Net:
+    width: int = 0
+    def forward(self): return {forward}, LR
+"""
+PARTS = ["lr", "whole", "plain", "sample", "forward"]  # autoreload can't patch `whole`
+
+
+class Library(TwoKernels):
+    """Cells that use a file. In them, a name that ends in `_` is this test's own."""
+
+    def __init__(self, kernel, plain, suffix):
+        super().__init__(kernel, plain)
+        self.suffix, self.values, self.edits = suffix, dict.fromkeys(PARTS, 0), 0
+        self.run("edit lr")
+
+    def run(self, *cells):
+        text = ""
+        for cell in cells:
+            if cell.startswith("edit "):
+                self.edits += 1
+                self.values[cell.removeprefix("edit ")] = self.edits
+                edit(self.kernel.folder / f"lib_{self.suffix}.py", LIB.format(**self.values))
+                self.cells.append(cell)
+            else:
+                text = super().run(re.sub(r"(?<=[a-zA-Z])_\b", f"_{self.suffix}", cell))
+        return text
+
+
+@pytest.fixture(scope="module")
+def plain(kernel):
+    with Kernel(kernel.folder) as plain:
+        yield plain
+
+
+@pytest.fixture
+def lib(kernel, plain):
+    library = Library(kernel, plain, len(list(kernel.folder.glob("lib_*.py"))))
+    library.run("import importlib\n%reload_ext autoreload")
+    yield library
+    library.run("%autoreload 0")
+
+
+EVERYTHING = "lib_.plain(), lib_.sample(), lib_.Net().forward(), lib_.TABLE"
+
+
+def test_autoreload_keeps_assignments_and_classes_and_reaches_decorated_functions(lib):
+    lib.run("%autoreload 2", "import lib_; from lib_ import Net as Net_, sample as sample_")
+    lib.run("lib_.LR = 0.5", "D net_ = Net_(); sample_()", "edit sample", "edit forward")
+    shown = lib.show(
+        "sample_(), net_.forward(), isinstance(net_, Net_), isinstance(net_, lib_.Net)"
+    )
+    if hasattr(autoreload, "DeduperReloader"):  # before IPython 9, the whole file runs again
+        assert shown == "((2, 0.5), (3, 0.5), True, True)"
+    lib.run("edit lr")
+    assert lib.show("lib_.LR") == "4"
+    lib.run("D lib_.LR = 7", "pass")
+    assert lib.show("lib_.LR") == "7"
+
+
+@pytest.mark.parametrize("side", ["", "D "], ids=["notebook", "ranks"])
+@pytest.mark.parametrize("mode", ["0", "1", "2", "3", "skipped"])
+def test_each_mode_of_autoreload(lib, mode, side):
+    if mode == "3" and not hasattr(autoreload.ModuleReloader, "autoload_obj"):
+        pytest.skip("IPython 7 has no mode 3")
+    lib.run("%autoreload 2\n%aimport -lib_" if mode == "skipped" else f"%autoreload {mode}")
+    lib.run(f"{side}import lib_; from lib_ import LR as LR_", "D net_ = lib_.Net()")
+    for step in "edit plain", "edit lr", "%autoreload", "%aimport lib_", "edit whole":
+        lib.run(step)
+        lib.show(f"{EVERYTHING}, LR_, net_.forward(), isinstance(net_, lib_.Net)")
+
+
+@pytest.mark.parametrize("reload", ["importlib.reload(lib_);", "%autoreload"])
+def test_a_reload_is_no_change_to_the_objects_from_a_file(lib, reload):
+    lib.run("import lib_; net_, many_ = lib_.Net(), [lib_.Net() for _ in range(2000)]")
+    lib.run("held_ = [lib_.plain, lib_.Net]", "D net_.width = many_[0].width = 3; theirs_ = held_")
+    lib.run("edit whole", "edit plain", reload)
+    assert lib.show("net_.width, many_[0].width") == "(3, 3)"
+    lib.run("held_[0] = lib_.plain")
+    assert lib.show("theirs_[0]()") == "(3, 1)"
+
+
+def test_the_ranks_run_the_text_that_the_notebook_loaded(lib):
+    lib.run("import lib_", "edit lr")
+    assert lib.show("lib_.LR") == "1"
+    lib.run("importlib.reload(lib_);", "edit lr")
+    assert lib.show("lib_.LR") == "2"
+    lib.run("D importlib.reload(lib_);")
+    assert lib.show("lib_.LR") == "3"
+
+
+def test_a_closure_from_a_file_sees_its_module_change(lib):
+    lib.run("import lib_; closure_ = lib_.make()", "D closure_();", "lib_.LR = 0.5")
+    assert lib.show("closure_()") == "0.5"
+
+
+def test_loading_autoreload_again_reloads_nothing(lib):
+    lib.run("import lib_", "D lib_.LR;", "edit lr", "%reload_ext autoreload")
+    assert lib.show("lib_.LR") == "1"
+
+
+IMPORT_HERE = "from lib_ import Net as Net_, plain as plain_, sample as sample_"
+IMPORT_THERE = "D from lib_ import Net as Kind_, plain as other_"
+FILE_CELLS = [
+    *(f"edit {part}" for part in PARTS),
+    *("lib_.LR = {n}", "D lib_.LR = -{n}", "if True: lib_.LR = 1"),
+    *(IMPORT_HERE, IMPORT_THERE),
+    *("ours_ = Net_({n})", "ours_ = lib_.Net({n})", "ours_.width += 1"),
+    *("D theirs_ = Net_({n})", "D theirs_ = Kind_({n})", "D theirs_ = ours_"),
+    *("importlib.reload(lib_);", "%autoreload", "%autoreload 0", "%autoreload 2"),
+]
+SEEN = (
+    f"{EVERYTHING}, plain_(), sample_(), other_(), [(net.width, net.forward(), "
+    "[isinstance(net, cls) for cls in (Net_, Kind_, lib_.Net)]) for net in (ours_, theirs_)]"
+)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_sequences_of_cells_and_edits(lib, seed):
+    rng = random.Random(seed)
+    lib.run(f"%autoreload {seed % 3}", "%aimport lib_", IMPORT_HERE, "ours_ = Net_()")
+    # These come before the ranks import the file.
+    lib.run(*rng.choices(["edit whole", "edit plain", "%autoreload"], k=seed % 4))
+    lib.run(f"{IMPORT_THERE}; theirs_ = Kind_()")
+    for n in range(1, 16):
+        lib.run(rng.choice(FILE_CELLS).format(n=n * 10))
+        if n % 5 == 0:
+            lib.show(SEEN)
