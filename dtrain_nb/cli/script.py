@@ -10,25 +10,23 @@ import ast
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from textwrap import wrap
 from typing import Any
 
-from .cells import Piece, pieces_of, read_cells
+from .cells import Piece, pieces_of, read_cells, statements_of
+from .effects import Effects, Program, with_same_values
 from .preamble import add_checksum, is_unedited, preamble
 from ..pool.namespace.names import names_in, root_and_path
 from ..pool.namespace.needs import PREDEFINED
 from ..runtime.errors import ConfigError
+from ..runtime.paths import local_path
 
 # %% ../../nbs/api/cli/script.ipynb #86814e91
-_WRITES_FILES = {
-    *("save", "savefig", "savez", "save_file", "save_pretrained", "to_csv", "dump"),
-    *("write", "write_text", "write_bytes", "mkdir", "rmtree", "unlink"),
-}
 _MUTATORS = {"append", "extend", "insert", "update", "add", "pop", "remove", "clear", "sort"}
-_PER_PROCESS = re.compile(r"default_rng\(\)|uuid4\(|\bnow\(|mkdtemp\(|TemporaryDirectory\(")
-
-
 _PREDEFINED_IMPORTS = re.compile(
     r"(?m)^import (?:.*, )?(?:torch\.distributed as (?=dist))?(torch|dist)\b(?! as)"
 )
@@ -47,55 +45,95 @@ def _imported(code: str) -> set[str]:
 class _Step:
     """A piece, and the names that it uses."""
 
-    def __init__(self, piece: Piece) -> None:
-        self.piece = piece
+    def __init__(self, piece: Piece, effects: Sequence[Effects] = ()) -> None:
+        self.piece, self.effects = piece, effects
         self.side = "ranks" if piece.kind in ("ranks", "push") else "notebook"
         names = names_in(piece.code if piece.kind in ("ranks", "notebook") else "")
         moved = set(piece.options.names if piece.kind in ("push", "pull") else ())
         self.reads = names.required | names.optional | names.late
         self.late, self.certain = names.late, names.stored | moved
-        self.writes = self.certain | names.perhaps_stored
+        self.writes = self.certain.union(names.perhaps_stored, *(one.rebinds for one in effects))
         self.edits = {name for name, _ in names.perhaps_assigned}  # surely, unlike `mutates`
         self.mutates = self.edits | _receivers(piece.code) if piece.kind == "notebook" else set()
         self.edits |= self.mutates if _MUTATORS & names.top_words else set()
-        self.writes_files = bool(_WRITES_FILES & names.top_words)
+        self.once = any(one.once for one in effects)
         self.needs: dict[str, set[str]] = {"ranks": set(), "notebook": set()}
         if moved:  # a pull reads on the ranks and writes in the notebook; a push the reverse
             self.needs[_other(self.side)] = moved
         self.on_rank_0 = False
+        self.on_all_ranks = piece.code  # the code, if it runs there
+        self.wanted: set[str] = set()  # the names that all ranks need afterwards
+        self.handles: set[str] = set()  # the open files so far, which are rank 0's own
+        self.definitions: set[str] = set()  # the imports and functions so far
 
 
 def _other(side: str) -> str:
     return "ranks" if side == "notebook" else "notebook"
 
-# %% ../../nbs/api/cli/script.ipynb #ef93b585
+
+def _steps_of(piece: Piece, program: Program) -> Iterator[_Step]:
+    statements = statements_of(piece.code) if piece.kind == "notebook" else []
+    if not statements:
+        yield _Step(piece)
+    found = [
+        (text, program.read(node), with_same_values(text, program)) for node, text in statements
+    ]
+    notes = piece.notes
+    for _, group in groupby(found, key=lambda statement: bool(statement[1].once)):
+        texts, effects, on_all_ranks = zip(*group, strict=True)
+        step = _Step(replace(piece, code="".join(texts), notes=notes), effects)
+        step.on_all_ranks, step.handles = "".join(on_all_ranks), set(program.handles)
+        step.definitions = {*program.imports, *program.functions}
+        notes = []  # they go above the first step
+        yield step
+
+# %% ../../nbs/api/cli/script.ipynb #b1d10492
+def _require_one_place(step: _Step) -> None:
+    for effect in step.effects:
+        if effect.once and effect.everywhere:
+            raise ConfigError(
+                f"Cell {step.piece.cell}: one statement has both `{effect.once}`, which a script "
+                f"must run once, and `{effect.everywhere}`, which it must run on every rank. Give "
+                "each its own statement at the top level of the cell."
+            )
+
+
 def _plan(steps: list[_Step]) -> None:
-    """Fill in what each step needs, and choose the ordinary cells that run on rank 0 alone."""
+    """Fill in what each step needs, and choose the ordinary code that runs on rank 0 alone."""
     late: dict[str, set[str]] = {"ranks": set(), "notebook": set()}
     pulled: set[str] = set()
     modules = set[str]().union(
         *(_imported(step.piece.code) for step in steps if step.piece.kind != "text")
     )
     for step in steps:
+        _require_one_place(step)
         step.mutates -= modules
         late[step.side] |= step.late
         if step.piece.kind in ("ranks", "notebook"):
             step.needs[step.side] = step.reads | late[step.side] | late["notebook"]
         if step.side == "notebook" and (step.piece.kind == "pull" or step.reads & pulled):
             pulled |= step.writes | step.mutates
-        step.on_rank_0 = step.piece.kind == "notebook" and bool(
-            step.writes_files or step.reads & pulled
-        )
+        step.on_rank_0 = step.piece.kind == "notebook" and bool(step.reads & pulled)
     needed: set[str] = set()
     held = modules.union(*(step.needs["ranks"] for step in steps))  # under any name, perhaps
+    writing_cells = {step.piece.cell for step in steps if step.once}
+    read_by_ranks = set[str]().union(*(step.reads for step in steps if step.side == "ranks"))
     ranks_follow = False
     for step in reversed(steps):
         ranks_follow |= step.piece.kind == "ranks"
+        step.wanted = (needed | late["notebook"]) - (step.handles - read_by_ranks)
+        # The rest of a last report may write in ways that we don't know.
+        if step.piece.kind == "notebook" and step.piece.cell in writing_cells and not ranks_follow:
+            step.on_rank_0 = True
         step.on_rank_0 &= not (ranks_follow and step.edits & held)
-        step.on_rank_0 &= not ((step.writes | step.mutates) & (needed | late["notebook"]))
+        step.on_rank_0 &= not (step.writes | step.mutates) & step.wanted
+        step.on_rank_0 &= not any(effect.everywhere for effect in step.effects)
+        step.on_rank_0 |= step.once
         if not step.on_rank_0:
             needed = (needed - step.certain) | step.reads
             needed |= step.needs["notebook"] if step.piece.kind == "push" else set()
+        elif step.once:  # it passes on what it binds
+            needed -= step.certain
 
 # %% ../../nbs/api/cli/script.ipynb #38ade46a
 def _indent(code: str) -> str:
@@ -109,6 +147,11 @@ def _indent(code: str) -> str:
     return "\n".join(line if n in inside or not line else f"    {line}" for n, line in lines)
 
 # %% ../../nbs/api/cli/script.ipynb #df0c91d0
+def _has_work(piece: Piece) -> bool:
+    is_code = piece.kind in ("ranks", "notebook")
+    return piece.kind == "pull" or (is_code and bool(ast.parse(piece.code).body))
+
+
 class _Writer:
     """Turns steps into lines, following whose value each name holds."""
 
@@ -117,6 +160,9 @@ class _Writer:
         self.side, self.cell = "ranks", 0
         self.holder = dict.fromkeys(PREDEFINED, "ranks")
         self.aside: set[tuple[str, str]] = set()
+        self.variables: set[str] = set()  # the notebook's, without its modules and definitions
+        self.in_use: set[str] = set()  # those of them that the ranks have got
+        self.sent: set[str] = set()  # or once had
         for index, step in enumerate(steps):
             self._write(step, steps[index + 1 :])
 
@@ -148,23 +194,47 @@ class _Writer:
             self.lines += ["", f"# %% Cell {piece.cell}"]
             self.cell = piece.cell
         self.lines += [f"# NOTE: {note}" for note in piece.notes]
-        code = piece.code.strip("\n")
+        code = (piece.code if step.on_rank_0 else step.on_all_ranks).strip("\n")
         if piece.kind in ("ranks", "notebook") and ast.parse(code).body and step.side != self.side:
-            self.lines.append(f'_pool.use_random_state("{step.side}")')
-            self.side = "" if step.on_rank_0 else step.side  # rank 0 may draw ahead
-        elif step.on_rank_0:
-            self.side = ""
+            self.lines.append(f"_pool.enter_{step.side}()")
+            self.side = step.side
         self._restore(step, later)
-        for name in sorted(step.writes - set(_PREDEFINED_IMPORTS.findall(code))):
+        written = sorted(step.writes - set(_PREDEFINED_IMPORTS.findall(code)))
+        for name in written:
             if piece.kind == "push":
                 self.aside -= {(name, "ranks"), (name, "notebook")}
                 self.holder.pop(name, None)  # both sides now mean the same value
             else:
                 self._take(name, step.side, later)
+        self.lines.append(self._code(step, code, later))
+        for name in written:
             hides_theirs = (name, "ranks") in self.aside and name not in PREDEFINED
             if piece.kind == "notebook" and hides_theirs:
-                self.lines.append(f'_pool.overwrite("{name}")')
-        self.lines.append(self._code(step, code, later))
+                was_sent = ", was_sent=True" if name in self.sent else ""
+                self.lines.append(f'_pool.overwrite("{name}"{was_sent})')
+        if step.side == "ranks":
+            self.in_use |= step.needs["ranks"] & self.variables
+            self.sent |= self.in_use
+        else:
+            self.variables |= step.writes - step.definitions
+            self.in_use -= step.certain
+
+    def _alone(self, step: _Step, code: str, later: list[_Step]) -> str:
+        """`code` on rank 0, and then what it did for all ranks, if they have more to do."""
+        if all(other.on_rank_0 or not _has_work(other.piece) for other in later):
+            return f"if _pool.alone():\n{_indent(code)}"
+        names, watch = step.writes & step.wanted, set[str]()
+        # Any call may change a value in place, so the script compares them before and after.
+        if not (step.once and all(effect.only_writes for effect in step.effects)):
+            watch = self.variables & (step.wanted | self.in_use) - names
+            watch = {name for name in watch if self.holder.get(name) != "ranks"}
+        before = f"watch={sorted(watch)}" if watch else ""
+        after = [str(step.piece.cell)]
+        if names:
+            after.append(f"names={sorted(names)}")
+        if watch & self.in_use:
+            after.append(f"in_use={sorted(watch & self.in_use)}")
+        return f"if _pool.alone({before}):\n{_indent(code)}\n_pool.share({', '.join(after)})"
 
     def _code(self, step: _Step, code: str, later: list[_Step]) -> str:
         piece, options = step.piece, step.piece.options
@@ -174,8 +244,7 @@ class _Writer:
         if piece.kind in ("init", "push"):
             return f"# {code}"
         if step.on_rank_0:
-            wait = step.writes_files and any(other.side == "ranks" for other in later)
-            return f"if _pool.rank == 0:\n{_indent(code)}" + "\n_pool.barrier()" * wait
+            return self._alone(step, code, later)
         if piece.kind == "ranks" and options.ranks:
             return f"if _pool.rank in {options.ranks}:\n{_indent(code)}\n_pool.barrier()"
         # In the notebook, a cell ends on every rank before the next begins.
@@ -210,11 +279,6 @@ def _add_notes(steps: list[_Step]) -> None:
             for name in sorted(step.writes & shared):
                 step.piece.notes.append(f"pushing `{name}` won't undo the ranks' changes in place")
         shared = shared | step.reads if step.piece.kind == "ranks" else shared - step.writes
-    for step in (s for s in steps if s.piece.kind == "notebook" and not s.on_rank_0):
-        if found := _PER_PROCESS.search(step.piece.code):
-            step.piece.notes.append(f"`{found[0].rstrip('(')}` will differ between the ranks")
-        if step.writes_files:
-            step.piece.notes.append("this seems to write files, and runs on every rank: split it")
 
 
 def _take_future_imports(piece: Piece) -> list[str]:
@@ -229,13 +293,14 @@ def _take_future_imports(piece: Piece) -> list[str]:
     return [ast.unparse(statement) for statement in found]
 
 
-def to_script(cells: list[tuple[str, str]], name: str) -> tuple[str, list[str]]:
-    """The script for a notebook's cells, and notes on what differs from the notebook."""
+def to_script(cells: list[tuple[str, str]], notebook: str) -> tuple[str, list[str]]:
+    """The script for the cells of the file `notebook`, and notes on what will differ."""
     pieces = [piece for n, cell in enumerate(cells, start=1) for piece in pieces_of(n, *cell)]
     future: list[str] = []
     for piece in (piece for piece in pieces if piece.kind in ("notebook", "ranks")):
         future += _take_future_imports(piece)
-    steps = [_Step(piece) for piece in pieces]
+    program = Program(Path(notebook).parent)
+    steps = [step for piece in pieces for step in _steps_of(piece, program)]
     _plan(steps)
     _add_notes(steps)
     if clash := next((s for s in steps if "_pool" in s.writes), None):
@@ -245,14 +310,14 @@ def to_script(cells: list[tuple[str, str]], name: str) -> tuple[str, list[str]]:
     options = next((piece.options for piece in pieces if piece.kind == "init"), None)
     body = "\n".join(_Writer(steps).lines)
     notes = [f"Cell {piece.cell}: {note}" for piece in pieces for note in piece.notes]
-    return preamble(name, options, future, body) + body + "\n", notes
+    return preamble(Path(notebook).name, options, future, body) + body + "\n", notes
 
 # %% ../../nbs/api/cli/script.ipynb #d29ab975
 def _run(options: Namespace) -> int:
     source = Path(options.notebook)
-    text, notes = to_script(read_cells(source), source.name)
+    text, notes = to_script(read_cells(source), options.notebook)
     if options.output:
-        target = Path(options.output)
+        target = local_path("--output", options.output)
         if target.exists() and (target.samefile(source) or not options.force):
             written = target.read_text(encoding="utf-8", errors="replace")
             if not is_unedited(written):
