@@ -27,6 +27,7 @@ from .sources import Row, read_rows
 from ..work_sharing import wait_for_entries
 from ...runtime.collectives import check_same, digest, gather_results, say, together
 from ...runtime.errors import ConfigError, check_choice, whole_number
+from ...runtime.paths import local_path
 from ...runtime.world import current_world, launched_world
 
 # %% ../../../nbs/api/data/text/encoding.ipynb #a6028131
@@ -116,8 +117,9 @@ def encode_text(
     from 0 in each document.
     All ranks call it, and share the work; what `cache` already holds is reused.
     """
-    world, cache = launched_world(), Path(cache).expanduser().absolute()
+    world = launched_world()
     with together():
+        cache = local_path("cache", cache).absolute()
         max_length = whole_number("max_length", max_length, 2)
         check_choice("train_on", train_on, ["assistant", "all"])
         try:

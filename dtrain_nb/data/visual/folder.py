@@ -20,6 +20,7 @@ from .images import is_image
 from .pairs import labelled_role, pair_files
 from .videos import is_video
 from ...runtime.errors import ConfigError
+from ...runtime.paths import local_path
 
 PathLike = str | os.PathLike[str]
 
@@ -36,9 +37,7 @@ class Example(NamedTuple):
 
 def as_folder(option: str, value: Any) -> Path:
     """`value` as an absolute path, or a `ConfigError` that names `option`."""
-    if not isinstance(value, str | os.PathLike):
-        raise ConfigError(f"{option}={value!r:.200} must be the path of a folder.")
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    return Path(os.path.abspath(local_path(option, value)))
 
 # %% ../../../nbs/api/data/visual/folder.ipynb #04399879
 @dataclass
