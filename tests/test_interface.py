@@ -156,3 +156,13 @@ def test_the_reference_lists_every_public_name():
     page = json.loads((Path(__file__).parents[1] / "nbs/guide/reference.ipynb").read_text("utf-8"))
     text = "".join(line for cell in page["cells"] for line in cell["source"])
     assert set(re.findall(r"\[`(\w+)`\]", text)) == {*dtrain_nb.__all__, *compat.__all__}
+
+
+def test_written_scripts_still_find_their_pool():
+    """Users keep what `dtrain script` wrote, and it calls these."""
+    from dtrain_nb.cli.script_pool import ScriptPool
+
+    called = (
+        "barrier enter_notebook enter_ranks same alone share set_aside overwrite bring_back pull"
+    )
+    assert set(called.split()) <= vars(ScriptPool).keys()

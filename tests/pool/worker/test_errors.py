@@ -38,13 +38,13 @@ dist.barrier()
 in_fp32 = FSDPConfig(mixed_precision_dtype=None)
 model = load_sharded(transformers.LlamaForCausalLM, "small_llama", in_fp32)
 whole = transformers.LlamaForCausalLM.from_pretrained("small_llama")
-rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 2
+token_rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 2
 
 def train_with_theirs(model):
     options = transformers.TrainingArguments(
         "theirs", max_steps=1, use_cpu=True, save_strategy="no", disable_tqdm=True
     )
-    return transformers.Trainer(model, options, train_dataset=rows).train().training_loss
+    return transformers.Trainer(model, options, train_dataset=token_rows).train().training_loss
 """
 
 
@@ -62,6 +62,6 @@ def test_transformers_trainer_with_a_sharded_model_says_what_to_do(kernel):
             losses.append(loss.item())
             return loss
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        Trainer(model, optimizer, loss_fn, make_loader(rows, 2)).fit(1)
+        Trainer(model, optimizer, loss_fn, make_loader(token_rows, 2)).fit(1)
         torch.testing.assert_close(losses[0], train_with_theirs(whole), rtol=1e-5, atol=0)
     """)
