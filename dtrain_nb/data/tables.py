@@ -74,15 +74,15 @@ def find_header(lines: Sequence[str], columns: Collection[str]) -> Header | None
         ):
             header = second
     line = lines[header.start]
-    if _named(line, columns) > 1:
-        return header
     above = [lines[n] for n in filled if n < header.start]
     above = [title for title in above if not title.startswith(("#", "sep="))]
-    width = _width(line, header)
-    if width > 1:
+    width, named = _width(line, header), _named(line, columns)
+    set_apart = not above or header.start - 1 not in filled
+    if named > 1 and (set_apart or named == width):  # then a title may be as wide as it likes
+        is_header = True
+    elif width > 1:
         is_header = all(_width(title, header) < width for title in above)
     else:  # only a blank line tells a title from the rows of one column
-        set_apart = not above or header.start - 1 not in filled
         is_header = set_apart and not _holds_columns([lines[n] for n in below])
     return header if is_header else None
 

@@ -14,7 +14,16 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from .markers import BadRow, Chat, MarkedChat, Message, Piece, Span, is_answer
+from dtrain_nb.data.text.markers import (
+    OWN_FIELDS,
+    BadRow,
+    Chat,
+    MarkedChat,
+    Message,
+    Piece,
+    Span,
+    is_answer,
+)
 from ...runtime.errors import ConfigError
 
 # %% ../../../nbs/api/data/text/chat.ipynb #11ba88de
@@ -41,6 +50,8 @@ def _loss(piece: Piece, chat: Chat) -> str:
     what = f"message {piece.message + 1} ({message['role']})"
     if piece.kind == "reasoning":
         return f"leaves out the reasoning of {what}. {fix}, or pass ignore=['reasoning']"
+    if piece.kind in OWN_FIELDS:
+        return f"leaves out the {piece.kind!r} of {what}. {fix}, or pass ignore=[{piece.kind!r}]"
     if piece.kind == "tool_calls":
         what = f"tool calls of {what}"
     elif piece.kind == "start":
@@ -102,16 +113,18 @@ class Template:
 
     def check(self, chat: Chat, marked: MarkedChat, places: Mapping[Piece, int]) -> bool:
         """Raise if a piece has no place. True if earlier turns have lost their reasoning."""
-        written_when_last: set[str] = set()
+        written_when_last = set()  # rendering each turn as the last would take quadratic time
         for piece in marked.pieces:
             if piece in places:
                 continue
             if not _may_be_reasoning(piece, chat):
                 raise self.bad(_loss(piece, chat))
-            if piece.kind not in written_when_last:
+            # A template may write reasoning only from a field, or only before a call.
+            form = piece.kind, piece.number, "tool_calls" in chat.messages[piece.message]
+            if form not in written_when_last or piece.message == len(chat.messages) - 1:
                 if piece not in self.locate(marked, piece.message + 1)[1]:
                     raise self.bad(_loss(piece, chat))
-                written_when_last.add(piece.kind)
+                written_when_last.add(form)
         return bool(written_when_last)
 
 # %% ../../../nbs/api/data/text/chat.ipynb #85a8d290
@@ -148,33 +161,36 @@ class _Stops(NamedTuple):
 def _find_stops(template: Template, options: dict[str, Any]) -> _Stops:
     tags, eos = _tags(template.tokenizer), template.tokenizer.eos_token or ""
 
-    def tags_after(index: int, *messages: Message) -> list[str]:
-        """The tags between message `index` and the next one, or the end."""
+    def after(index: int, *messages: Message) -> str:
+        """The text between message `index` and the next one, or the end."""
         chat = Chat(list(messages), options)
         marked = MarkedChat(chat)
         text, places = template.locate(marked)
         template.check(chat, marked, places)
         extents = _extents(places)
         end, _ = extents.get(index + 1, (len(text), 0))
-        return tags.findall(text, extents[index][1], end)
+        return text[extents[index][1] : end]
 
     def stop_tokens(answer: Message, following: Message) -> list[str]:
-        earlier = tags_after(1, _QUESTION, answer, following)
-        last = tags_after(1, _QUESTION, answer)
+        earlier = tags.findall(after(1, _QUESTION, answer, following))
+        ending = after(1, _QUESTION, answer)
+        last = tags.findall(ending)
         shared = 0
         while shared < min(len(earlier), len(last)) and earlier[shared] == last[shared]:
             shared += 1
         if eos in last[:shared]:
             return [eos]
+        if shared and ending == header:  # it always adds the generation prompt
+            return last[:1]
         if shared and not open_ended:
             return [last[shared - 1]]
         return earlier[shared : shared + 1] + last[shared : shared + 1]
 
-    open_ended = not tags_after(1, _QUESTION, _ANSWER)
+    header = after(0, _QUESTION, _ANSWER)
+    open_ended = not tags.search(after(1, _QUESTION, _ANSWER))
     tokens = {False: stop_tokens(_ANSWER, _FOLLOW_UP), True: []}
     if open_ended and tokens[False] != [eos]:
         # A token that opens the assistant's turn too doesn't say that it is over.
-        header = tags_after(0, _QUESTION, _ANSWER)
         tokens[False] = [token for token in tokens[False] if token not in header]
     if not tokens[False]:
         raise template.bad("writes no end token after message 2")
@@ -295,8 +311,8 @@ class Labeller:
 
     def render(self, chat: Chat, everything: bool) -> Rendered:
         """The text of `chat`, and its answers unless `everything` is labelled."""
-        # What tools there are doesn't change how a turn ends, but whether there are any may.
-        shape = {k: k in ("tools", "documents") or v for k, v in chat.options.items()}
+        # A switch may change how a turn ends. Of tools or a long text, only their presence may.
+        shape = {name: len(str(value)) > 32 or value for name, value in chat.options.items()}
         key = json.dumps(shape, sort_keys=True)
         if key not in self._known:
             try:

@@ -7,6 +7,7 @@ __all__ = ['COLUMNS', 'MAX_MESSAGES', 'Pair', 'RowReader']
 
 # %% ../../../nbs/api/data/text/formats.ipynb #7b1b6be9
 import json
+import math
 import re
 from collections.abc import Set
 from typing import Any, NamedTuple
@@ -51,10 +52,10 @@ def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     return checked
 
 # %% ../../../nbs/api/data/text/formats.ipynb #ff8dec67
-_MEDIA = re.compile(r"(image|audio|video)(s|_url|_path|_file)?s?")
+_MEDIA = re.compile(r"(image|img|picture|photo|audio|video)(_url|_path|_file|_?\d+)?s?")
 _PREFERENCES = re.compile(r"(chosen|rejected)(_messages|_response)?")
 _TEXTS = {"instruction", "input", "context", "history", "system", "tools", "documents"}
-_TEXTS |= {"completion", "output", "response", *REASONING_KEYS}
+_TEXTS |= {"system_prompt", "system_message", "completion", "output", "response", *REASONING_KEYS}
 _EMPTY: tuple[Any, ...] = ("", [], {}, "[]")
 
 
@@ -92,7 +93,7 @@ def _check_rest(rest: dict[str, Any], said: list[str] | None, is_chat: bool) -> 
         if (key in _TEXTS or _PREFERENCES.fullmatch(key)) and value not in _EMPTY:
             # Many datasets hold the same text twice, in its parts and put together.
             repeated = any(str(value).strip() in text for text in said)
-            if not repeated:
+            if not repeated or key.startswith("rejected"):
                 unlearnt.append(key)
     if unlearnt:
         raise _refuse(f"has {unlearnt}, which wouldn't be learnt", unlearnt)
@@ -104,6 +105,7 @@ _OTHER_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _OTHER_ROLES |= {"function_call": "assistant", "observation": "tool", "function_response": "tool"}
 _PARTS = dict.fromkeys(["text", "input_text", "output_text"], "content")
 _PARTS |= dict.fromkeys(REASONING_KEYS, "reasoning")
+_LEARN = ("weight", "loss", "train", "training", "loss_weight", "loss_scale")
 
 
 def _is_part(part: Any) -> bool:
@@ -122,6 +124,9 @@ def _parts(content: Any, where: str, ignore: Set[str]) -> Message:
         value = part.get("text", part.get("value", part.get(kind)))
         if kind in ignore:
             continue
+        flags = [key for key in _LEARN if key not in ignore and part.get(key) not in (None, 1)]
+        if flags:
+            raise _refuse(f"has {flags} on a part of {where}, but a turn is learnt whole", flags)
         if kind in ("tool_call", "tool_use"):
             found["tool_calls"] += _tool_calls(value or part, where)
         elif kind in _PARTS and isinstance(value, str):
@@ -139,7 +144,6 @@ def _is_data(result: Any) -> bool:
     return isinstance(result, dict | int | float)
 
 # %% ../../../nbs/api/data/text/formats.ipynb #05ccaebd
-_LEARN = ("weight", "loss", "train", "training", "loss_weight", "loss_scale")
 _SKIP = ("mask", "masked")
 _FINER = ("train_detail", "training_detail")
 
@@ -232,13 +236,20 @@ def _options(row: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _string(row: dict[str, Any], key: str) -> str:
+    value = row.pop(key, "")
+    if not isinstance(value, str):
+        raise BadRow(f"has {value!r:.60} as its {key!r}, which must be a string")
+    return value
+
+
 def _alpaca(row: dict[str, Any]) -> list[Message]:
     history = _parsed(row.pop("history", None) or [], "has a 'history' that isn't")
     if not isinstance(history, list) or not all(
         isinstance(p, list) and len(p) == 2 for p in history
     ):
         raise BadRow("has a 'history' that isn't a list of [question, answer] pairs")
-    asked = [str(row.pop(key, "")) for key in ("instruction", "input")]
+    asked = [_string(row, key) for key in ("instruction", "input")]
     messages = []
     for question, answer in *history, ("\n".join(filter(None, asked)), row.pop("output")):
         messages += [
@@ -312,17 +323,18 @@ class RowReader:
                 "'completion', or 'instruction' and 'output'. Name any other column with the "
                 "column argument"
             )
-        if not isinstance(row["text"], str):
-            raise BadRow(f"has {row['text']!r:.60} as its 'text', which must be a string")
-        return str(row.pop("text"))
+        return _string(row, "text")
 
     def read(self, data: str) -> str | Chat | Pair:
         """What the row in the JSON string `data` holds."""
         given = _parsed(data, "isn't")
         if not isinstance(given, dict):
             raise BadRow(f"is {given!r:.60}, but must be a dict, such as {{'text': ...}}")
-        row = {column_name(key): value for key, value in given.items() if value is not None}
-        row = {key: value for key, value in row.items() if key not in self.ignore}
+        row = {}
+        for key, value in given.items():
+            missing = value is None or (isinstance(value, float) and math.isnan(value))  # pandas
+            if not missing and column_name(key) not in self.ignore:
+                row[column_name(key)] = value
         found = self._form(row)
         if isinstance(found, str):
             said = [found]

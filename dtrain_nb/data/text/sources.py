@@ -10,7 +10,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date, time
 from decimal import Decimal
 from itertools import chain, islice
@@ -20,7 +21,7 @@ from typing import Any, Literal, NamedTuple
 
 import fsspec
 
-from ..listing import ABOUT, list_files, refuse_mixed_splits
+from ..listing import ABOUT, list_files, refuse_mixed_splits, without_split
 from ..tables import column_name, find_header, table_rows
 from ...runtime.collectives import say
 from ...runtime.errors import ConfigError, require
@@ -38,7 +39,7 @@ class Row(NamedTuple):
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return _without_nulls(value.tolist())  # pandas holds Arrow's lists as arrays
     if isinstance(value, date | time | Decimal):
         return str(value)
     return {"type": type(value).__name__}  # such as an image, which must not pass for nothing
@@ -84,7 +85,10 @@ def _is_utf8(path: Path) -> bool:
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     with _open(path, "rb") as file:
-        unicode = json.detect_encoding(file.read(4))
+        start = file.read(4)
+    unicode = json.detect_encoding(start)
+    if unicode.endswith(("-le", "-be")) and start.count(0) < 2:
+        unicode = "utf-8"  # with no byte-order mark, only ASCII characters tell the order
     if unicode != "utf-8" or encoding == "utf-8" or _is_utf8(path):
         encoding = unicode
     with _open(path, "rt", encoding=encoding) as file:
@@ -162,12 +166,17 @@ def _form(path: Path) -> str | None:
     return _FORMS.get(Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix)
 
 
-def _split_part(name: str) -> str:
-    """What can say a split. "wiki.train.txt" does, but "how-to-train.md" is a document."""
-    path = Path(name)
-    if _form(path) == "text" and ".txt" not in path.name.lower():
-        return str(path.parent)
-    return name
+def _split_parts(names: Collection[str]) -> dict[str, str]:
+    """What can say a split. "wiki.test.txt" does beside "wiki.train.txt", but no title does."""
+    alike = Counter(map(without_split, names))
+    parts = {}
+    for name in names:
+        path = Path(name)
+        is_title = _form(path) == "text"
+        if ".txt" in path.name.lower():
+            is_title = alike[without_split(name)] == 1 and without_split(path.name)[0] != "."
+        parts[name] = str(path.parent) if is_title else name
+    return parts
 
 
 def _files(path: Path, cache: Path) -> dict[str, Path]:
@@ -192,10 +201,8 @@ def _files(path: Path, cache: Path) -> dict[str, Path]:
     files = {n: f for n, f in found.items() if _form(f) and not ABOUT.match(f.name)}
     if not files:
         raise ConfigError(f"There are no files to read in {path} or below it. {kinds}")
-    splits = {name: _split_part(name) for name in files}
-    refuse_mixed_splits(
-        path, splits, "Pass one file or folder, or a pattern such as 'data/train*'."
-    )
+    fix = "Pass one file or folder, or a pattern such as 'data/train*'."
+    refuse_mixed_splits(path, _split_parts(files), fix)
     if others := sorted(found.keys() - files.keys()):
         say(f"Left out {len(others)} file(s) in {path}, such as {', '.join(others[:5])}.")
     return files

@@ -17,8 +17,6 @@ from pathlib import Path
 from ..listing import ABOUT
 from ..tables import column_name
 from dtrain_nb.data.visual.caption_files import (
-    CLIP_COLUMNS,
-    FILE_COLUMNS,
     Columns,
     Findings,
     csv_rows,
@@ -141,7 +139,7 @@ def read_captions(
         _list_orphans(orphans, files, findings)
     columns = Columns()
     if videos:  # a table of clips may name an image too, such as the first frame
-        columns = columns._replace(file=CLIP_COLUMNS + FILE_COLUMNS)
+        columns = columns._replace(file=sorted(columns.file, key=lambda name: "image" in name))
     if caption_column:
         columns = columns._replace(caption=[column_name(caption_column)])
     sources = [name for name in files if beside.get(name) or _is_table(name)]

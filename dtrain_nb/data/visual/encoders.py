@@ -90,7 +90,7 @@ _TEXT_METHODS = ("encode_caption", "captions_see_sources", "forward")
 def _own_code(family: Any, pipeline: Any, models: Sequence[Any], methods: Sequence[str]) -> Any:
     layers = [layer for model in models for layer in model.modules()]
     # Components have their own fingerprints, or no part in encoding.
-    components = [getattr(pipeline, name, None) for name in pipeline.config]
+    components = [vars(pipeline).get(name) for name in pipeline.config]
     return own_code([family, pipeline, *layers], methods, skipped=components)
 
 # %% ../../../nbs/api/data/visual/encoders.ipynb #0eef06e4

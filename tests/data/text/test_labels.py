@@ -108,6 +108,16 @@ def test_the_template_is_probed_with_the_rows_options(tmp_path):
     )
 
 
+def test_a_template_that_always_adds_the_generation_prompt(tmp_path):
+    tokenizer = make_tokenizer(TEMPLATES["llama3"].replace("add_generation_prompt", "true"))
+    dataset = encode_text(tokenizer, [chat("a", "b", "c", "d")], tmp_path, max_length=99)
+    assert labelled(tokenizer, dataset) == ["b<|end|>", "d<|end|>"]
+
+    tokenizer.chat_template = TEMPLATES["kimi"].replace("<|start|>", "")  # it only looks like one
+    dataset = encode_text(tokenizer, [chat("a", "Paris")], tmp_path, max_length=99)
+    assert labelled(tokenizer, dataset) == ANSWERS["kimi"][:1]
+
+
 def test_a_prompt_that_closes_the_turn_before_in_another_way(tmp_path):
     tokenizer = make_tokenizer(chatml("{{ m.content }}" + CALLS + "{{ '.' if not loop.last }}"))
     dataset = encode_text(tokenizer, [chat("a", "b")], tmp_path, max_length=99)

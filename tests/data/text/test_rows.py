@@ -57,6 +57,20 @@ def learnt(tmp_path):
         (chatml(), asked({"content": "a", "reasoning": "Hm"}, {"content": "b"}), "the reasoning"),
         (CUTS_THINKING, chat("Q", "<think>Hm</think>42"), "the reasoning of message 2"),
         (MOVES_THINKING, chat("Q", "<think>a</think>b<think>c</think>d"), "the reasoning"),
+        (
+            MOVES_THINKING,
+            asked({"content": "<think>a</think>b"}, {"content": "d", "reasoning": "c"}),
+            "the reasoning of message 4",
+        ),
+        (  # as Gemma 4's, it has reasoning only before a call
+            chatml("{{ m.reasoning if m.tool_calls and loop.last }}{{ m.content }}" + CALLS),
+            asked(
+                {"reasoning": "a", "tool_calls": [CLOCK]},
+                {"reasoning": "b", "content": "c"},
+                {"content": "d"},
+            ),
+            "the reasoning of message 4",
+        ),
         (chatml("{{ m.content.split('|')[-1] }}"), chat("Q|R", "A"), "the start of message 1"),
         (chatml("{{ m.content.split('|')[0] }}"), chat("Q|R", "A"), "message 1"),
         (
@@ -145,6 +159,10 @@ def test_a_turn_that_is_marked_not_to_learn(learnt, flag):
         {"weight": 0.5},
         {"chosen": {"from": "gpt", "value": "Yes"}, "rejected": {"from": "gpt", "value": "No"}},
         {"rejected_response": "No"},
+        {"rejected": "A"},
+        {"system_prompt": "Another system prompt"},
+        {"img": "ball.png"},
+        {"image_1": "ball.png"},
         {"input": "More of the question"},
         {"response": "The last answer"},
         {"system": "Another system prompt"},
@@ -242,3 +260,36 @@ def test_alpaca_is_a_chat(tmp_path):
         encode_text(make_tokenizer(), r, tmp_path, max_length=99) for r in (rows, chats)
     )
     assert list(documents(ours)) == list(documents(expected))
+
+
+def test_a_part_cannot_be_exempted_on_its_own(learnt):
+    row = asked({"content": [{"text": "five", "train": False}, {"text": "four", "train": True}]})
+    with pytest.raises(ConfigError, match=r"a part of message 2.*ignore=\['train'\]"):
+        learnt(row)
+    assert learnt(row, ignore="train") == ["fivefour<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("tools", [{"name": "f"}]), ("functions", '[{"name": "f"}]'), ("function_calls", "f()")],
+)
+def test_tools_in_a_field_of_a_message_must_be_rendered(learnt, key, value):
+    row = asked({"content": "A", key: value})
+    with pytest.raises(ConfigError, match=rf"the '{key}' of message 2.*ignore=\['{key}'\]"):
+        learnt(row)
+    assert learnt(row, ignore=key) == ["A<|end|>"]
+    assert learnt(row, chatml("{{ m.content }}{{ m." + key + " }}")) == [f"A{value}<|end|>"]
+
+
+def test_a_turn_that_only_has_function_calls_is_an_answer(learnt):
+    template = chatml("{{ m.content }}{{ m.function_calls }}")
+    row = asked({"content": "", "function_calls": "f()"}, {"content": "A"})
+    assert learnt(row, template) == ["f()<|end|>", "A<|end|>"]
+
+
+def test_the_input_of_alpaca_is_text_or_missing(learnt):
+    row = {"instruction": "Q", "output": "A"}
+    missing = dict.fromkeys(["input", "system", "image"], float("nan"))  # as pandas gives them
+    assert learnt(row | missing, train_on="all") == learnt(row, train_on="all")
+    with pytest.raises(ConfigError, match="as its 'input', which must be a string"):
+        learnt(row | {"input": {"a": True}})

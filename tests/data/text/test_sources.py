@@ -108,7 +108,12 @@ def test_column_names_the_text_or_the_messages(tmp_path, encode):
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1252", "un café"), ("gbk", "一只猫在睡觉"), ("utf-16-le", "рыжая кошка")],
+    [
+        ("cp1252", "un café"),
+        ("gbk", "一只猫在睡觉"),
+        ("utf-16-le", "рыжая кошка"),
+        ("utf-16-le", "一只猫"),
+    ],
 )
 def test_an_encoding_is_for_the_files_that_need_it(tmp_path, encode, encoding, text):
     for name in "utf-8", "utf-8-sig", "utf-16", "utf-32":
@@ -149,6 +154,10 @@ def test_the_header_is_told_from_titles_and_rows(tmp_path, encode, contents, tex
         ["data/train_sft-00000-of-00001.jsonl", "data/test_sft-00000-of-00001.jsonl"],
         ["Train/a.txt", "dev/a.txt"],
         ["wiki.train.txt", "wiki.valid.txt"],
+        ["input.txt", "val.txt"],
+        ["chats.jsonl", "chats_eval.jsonl"],
+        ["chats.jsonl", "test-00000-of-00001.jsonl"],
+        ["trainData.jsonl", "testData.jsonl"],
     ],
 )
 def test_a_folder_with_several_splits_is_refused_and_a_pattern_picks_one(tmp_path, encode, names):
@@ -165,7 +174,17 @@ def test_a_name_that_only_mentions_a_test_is_no_split(tmp_path, encode):
     for name in "docs/test.md", "docs/dev/setup.md", "docs/latest.md", "docs/unit-test.md":
         write(tmp_path, name, "words")
     write(tmp_path, "docs/how-to-train-a-model.md", "words")
-    assert len(encode(tmp_path / "docs")) == 5
+    for name in "the_girl_on_the_train.txt", "the_acid_test.txt":
+        write(tmp_path / "docs", name, "words")
+    assert len(encode(tmp_path / "docs")) == 7
+
+
+def test_a_data_frame_from_arrow_gives_a_call_no_arguments_of_another(encode):
+    rows = [chat("a", "b"), chat("c", "d")]
+    for row, key in zip(rows, "xy", strict=True):
+        row["messages"][1]["tool_calls"] = [{"name": "f", "arguments": {key: "1"}}]
+    frame = datasets.Dataset.from_list(rows).to_pandas()
+    assert list(documents(encode(frame))) == list(documents(encode(rows)))
 
 
 def test_a_data_frame_and_its_missing_values(encode):
@@ -213,6 +232,7 @@ def test_a_bad_row_is_named_with_its_file_and_line(tmp_path, encode, line, why):
         ("a.csv", "q,a\n1,2", "no header .* 'q,a'.*column="),
         ("a.csv", "id,type,content\n1,image,a cat\n2,text,hello\n3,text,bye", "no header"),
         ("a.csv", ",type,content\n\n0,text,hello\n\n1,text,bye", "no header"),
+        ("a.csv", "id,role,type,content\n1,prompt,text,hi\n2,answer,text,bye", "no header"),
         ("a.csv", "word\nimage\ntext\nsound", "no header"),
         ("a.csv", "Text\n\nid,content\n1,hello\n2,bye", "no header"),
         ("a.tsv", 'id\ttext\n1\t"Call me\n2\tfine\n3\ta disk of 5"\n', "line 2 is badly quoted"),

@@ -227,6 +227,7 @@ def test_only_files_that_need_a_conversion_leave_their_plain_key(tmp_path):
         assert sample["latents"].any() != name.startswith("kept"), name
 
 
+@pytest.mark.filterwarnings("error:Accessing config attribute")
 def test_a_wan_caption_follows_its_cleaning(folder, monkeypatch):
     pipeline = tiny_pipelines.build("wan")
     (folder / "a.txt").write_text("a fox\N{RIGHT SINGLE QUOTATION MARK}s den")

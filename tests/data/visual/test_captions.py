@@ -198,9 +198,13 @@ def test_no_caption_is_passed_over(tmp_path):
     assert table.startswith("captions.json: isn't read")
 
 
-def test_a_table_of_clips_may_name_an_image_too(tmp_path):
+@pytest.mark.parametrize(
+    "table",
+    ["image,video,text\nfirst.png,a.mp4,a cat", "video,file_name,text\nfilm 7,a.mp4,a cat"],
+)
+def test_a_table_of_clips_may_name_other_files_too(tmp_path, table):
     (tmp_path / "a.mp4").touch()
-    (tmp_path / "metadata.csv").write_text("image,video,text\nfirst.png,a.mp4,a cat\n")
+    (tmp_path / "metadata.csv").write_text(table)
     findings = Findings()
     _, (example,) = Folders(tmp_path, videos=True).read(findings)
     assert (example.name, example.caption) == ("a.mp4", "a cat") and not findings.problems
