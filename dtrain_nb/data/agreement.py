@@ -27,7 +27,6 @@ from dtrain_nb.runtime.collectives import (
     together,
 )
 from ..runtime.errors import ConfigError
-from ..runtime.tensors import sum_dtype
 from ..runtime.world import current_world
 
 # %% ../../nbs/api/data/agreement.ipynb #89bc60fd
@@ -37,9 +36,9 @@ _STRETCHES = 61  # a prime, so that they don't line up with rows that are normal
 def _summary(value: Any) -> Any:
     """The means of an array of floats, or a hash of anything else."""
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().to_dense()
+        value = value.values() if value.is_nested else value.to_dense()
         if value.is_floating_point():
-            value = value.to(sum_dtype(value.dtype)).numpy()
+            value = value.detach().cpu().float().numpy()
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
         starts = np.linspace(0, value.size, min(value.size, _STRETCHES) + 1).astype(int)
         finite = np.nan_to_num(value.ravel(), posinf=0, neginf=0)
@@ -96,7 +95,7 @@ def _tables(dataset: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
         return
     seen.add(id(dataset))
     if isinstance(dataset, Subset):
-        yield "the indices of a Subset", torch.as_tensor(dataset.indices).long()
+        yield "the indices of a Subset", checksum([np.asarray(dataset.indices)])
     for name, value in getattr(dataset, "__dict__", {}).items():
         items = value if isinstance(value, list | tuple) and value else [value]
         if isinstance(items[0], Dataset):

@@ -113,7 +113,11 @@ def test_augmentation_rounding_and_local_folders_are_no_difference(pools):
             lambda x: {"file": f"/scratch/{rank}/{x}.png", "reader": SimpleNamespace(rank=rank)},
             lambda x: {"x": torch.tensor([x, torch.nan]), "none": torch.zeros(0), "no": None},
             lambda x: {"x": torch.eye(3).to_sparse(), "words": np.array(["a", None])},
+            lambda x: {"x": latents[x].to(torch.float8_e4m3fn)},
+            lambda x: {"x": torch.nested.as_nested_tensor(latents[x], layout=torch.jagged)},
         ]
+        for indices in np.arange(40)[::-1], list("abcd"):
+            make_loader(Subset(dict.fromkeys(indices, 0), indices), 4, collate_fn=lambda _: {})
         for make in makers * 5:
             make_loader(Made(range(40), make), 4, collate_fn=lambda samples: {})
 
