@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from torch import nn
 
 from ...models.diffusion import DiffusionFamily
@@ -24,37 +26,67 @@ from ...models.family import unwrap
 from ...models.pipelines import scheduler_settings, settings_read_by
 from ...runtime.errors import ConfigError
 from ...runtime.host_copies import on_host
-from ...sharding.loading.weights import Source, read_json
+from ...sharding.loading.weights import read_json
 
-# %% ../../../nbs/api/training/objectives/noise_schedules.ipynb #0c91e1d6
-def _scheduler_folders(model: nn.Module) -> list[Source]:
-    """Where the download of `model` may have its scheduler."""
+# %% ../../../nbs/api/training/objectives/noise_schedules.ipynb #5071194f
+_FILE = "scheduler_config.json"
+
+
+def _from_hub(name: str, subfolders: list[str], revision: str | None) -> Path | None:
+    """The first of these schedulers. A `LocalEntryNotFoundError` if the hub can't be reached."""
+    files = [posixpath.join(subfolder, _FILE) for subfolder in subfolders]
+    # The cache first, as a machine with no network waits for each request.
+    cached = {file: try_to_load_from_cache(name, file, revision=revision) for file in files}
+    for path in cached.values():
+        if isinstance(path, str):
+            return Path(path)
+    for file in (file for file in files if cached[file] is None):  # else known to be absent
+        try:
+            return Path(hf_hub_download(name, file, revision=revision))
+        except HfHubHTTPError:  # no such file or repository
+            continue
+        except LocalEntryNotFoundError as error:  # a mirror's plain 404 also arrives as this
+            cause = error.__cause__
+            if not (isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404):
+                raise
+    return None
+
+
+def _scheduler_file(model: nn.Module) -> Path | None:
+    """The scheduler in the download of `model`."""
     # load_sharded notes all that it was given. from_pretrained notes only the name.
     origin = vars(model).get("loaded_from", {})
     name = origin.get("name") or getattr(getattr(model, "config", None), "_name_or_path", None)
     if not name:
-        return []
-    subfolder, revision = origin.get("subfolder") or "", origin.get("revision")
+        return None
+    subfolder = origin.get("subfolder") or ""
     folder = Path(name, subfolder).expanduser().absolute()
     if folder.is_dir():
         places = [folder, folder / "scheduler", folder.parent / "scheduler"]
-        return [Source(str(place)) for place in places if place.is_dir()]
+        return next((place / _FILE for place in places if (place / _FILE).is_file()), None)
     beside = posixpath.join(posixpath.dirname(subfolder), "scheduler")
-    return [Source(str(name), beside, revision), Source(str(name), subfolder or None, revision)]
+    with suppress(HFValidationError):  # the path of a folder that is gone
+        return _from_hub(str(name), [beside, subfolder], origin.get("revision"))
+    return None
 
 
-def _downloaded_settings(model: nn.Module) -> dict[str, Any] | None:
+def _downloaded_settings(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any] | None:
     import diffusers
 
-    for folder in _scheduler_folders(model):
-        path = None
-        with suppress(ConfigError):  # the name may be that of a folder that is gone
-            path = folder.find("scheduler_config.json")
-        if path is not None:
-            config = read_json(path)
-            stock = getattr(diffusers, config.get("_class_name", ""), None)
-            return config if stock is None else settings_read_by(stock, config)
-    return None
+    try:
+        path = _scheduler_file(model)
+    except LocalEntryNotFoundError as error:
+        if "scheduler_config" in batch:
+            return None
+        raise ConfigError(
+            "The model's scheduler is not in the cache, and the hub can't be reached. Download "
+            "its scheduler folder, or pass scheduler= to the loss (or shift=, for flow matching)."
+        ) from error
+    if path is None:
+        return None
+    config = read_json(path)
+    stock = getattr(diffusers, config.get("_class_name", ""), None)
+    return config if stock is None else settings_read_by(stock, config)
 
 # %% ../../../nbs/api/training/objectives/noise_schedules.ipynb #3b9aa062
 def _encoded_settings(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +109,7 @@ def training_scheduler(
         return family.scheduler_config(model)
     notes = vars(unwrap(model))
     if "_downloaded_scheduler" not in notes:  # once: the folder may be gone before training ends
-        notes["_downloaded_scheduler"] = _downloaded_settings(unwrap(model))
+        notes["_downloaded_scheduler"] = _downloaded_settings(unwrap(model), batch)
     downloaded: dict[str, Any] | None = notes["_downloaded_scheduler"]
     if downloaded is not None:
         return downloaded

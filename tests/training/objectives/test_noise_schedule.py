@@ -1,19 +1,23 @@
 """A loss takes its noise levels from the scheduler that came with the model."""
 
+import hashlib
 import shutil
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import torch
 from diffusers import DDPMScheduler, FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import constants
 from peft import LoraConfig
 from PIL import Image
 
 import dtrain_nb as dt
 from dtrain_nb.models.family import Family
 from dtrain_nb.models.registry import family_of
-from dtrain_nb.sharding.loading import weights
 from dtrain_nb.sharding.loading.loader import open_pretrained
+from dtrain_nb.sharding.loading.weights import Source
 from dtrain_nb.training.objectives.noise_schedules import training_scheduler
 from tests import tiny, tiny_pipelines
 
@@ -67,19 +71,57 @@ def test_a_sharded_adapter_finds_its_scheduler(tmp_path, pools):
         assert default == five != three
 
 
-def test_a_download_from_the_hub_has_its_scheduler_at_its_revision(tmp_path, monkeypatch):
-    saved(tmp_path / "v2", "z_image", FlowMatchEulerDiscreteScheduler(shift=6.0))
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on loopback that serves `tmp_path`, and an empty cache. Yields the paths asked for."""
+    asked = []
 
-    def download(name, filename, subfolder, revision):
-        path = tmp_path / revision / subfolder / filename
-        if name != "maker/model" or not path.is_file():
-            raise EntryNotFoundError(filename)
-        return str(path)
+    class Hub(SimpleHTTPRequestHandler):
+        def end_headers(self):
+            revision = self.path.split("/")[4]
+            self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
+            self.send_header("ETag", hashlib.sha1(self.path.encode()).hexdigest())
+            if "mirror" not in self.path:
+                self.send_header("X-Error-Code", "EntryNotFound")  # read only with a 404
+            super().end_headers()
 
-    monkeypatch.setattr(weights, "hf_hub_download", download)
-    source = weights.Source("maker/model", "transformer", "v2")
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    with HTTPServer(("127.0.0.1", 0), partial(Hub, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield asked
+        server.shutdown()
+
+
+def test_a_download_from_the_hub_has_its_scheduler_at_its_revision(tmp_path, hub, monkeypatch):
+    def shift(name, **batch):
+        model = tiny.build("z_image")
+        model.register_to_config(_name_or_path=name)
+        return training_scheduler(family_of(model), model, batch, None)["shift"]
+
+    for revision, value in ("v2", 6.0), ("main", 5.0):
+        scheduler = FlowMatchEulerDiscreteScheduler(shift=value)
+        saved(tmp_path / "maker/model/resolve" / revision, "z_image", scheduler)
+    assert shift("maker/model") == 5 and shift("maker/alone") == shift(f"{tmp_path}/gone") == 3
+    scheduler.save_pretrained(tmp_path / "mirror/model/resolve/main")
+    assert shift("mirror/model") == 5
+    hub.clear()
+    assert shift("maker/model") == 5 and shift("maker/alone") == 3 and not hub
+    source = Source("maker/model", "transformer", "v2")
     model, *_ = open_pretrained(tiny.model_class("z_image"), source)
     assert training_scheduler(family_of(model), model, {}, None)["shift"] == 6
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(dt.ConfigError, match=r"can't be reached.*scheduler="):
+        shift("maker/other")
+    assert shift("maker/other", scheduler_config=torch.tensor([list(b'{"shift": 4}')])) == 4
 
 
 def test_a_family_of_ones_own_may_choose_its_shift(tmp_path, monkeypatch):
