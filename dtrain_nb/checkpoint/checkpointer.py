@@ -17,7 +17,13 @@ import torch.distributed as dist
 from torch import nn
 
 from .interop.recipes import recipes_in
-from .load.hyperparameters import Texts, apply_changes, as_texts, given_in
+from dtrain_nb.checkpoint.load.hyperparameters import (
+    Texts,
+    apply_changes,
+    as_texts,
+    given_in,
+    settle_rates,
+)
 from .load.resuming import check_fully_loaded, load_state, open_sound
 from .progress import Progress, warn
 from .save.divergence import DivergedError, extremes, why_diverged
@@ -25,6 +31,7 @@ from .save.overlap import hold_optimizers, stage_overlapped
 from dtrain_nb.checkpoint.save.snapshot import (
     Snapshot,
     kind_of,
+    parameter_names,
     rng_state,
     take_snapshot,
     trainable_tensors,
@@ -133,8 +140,9 @@ class Checkpointer(CheckedAttributes):
 
     def _note_extremes(self, state: Mapping[str, Any]) -> None:
         """Weights that are huge or infinite before any training are so on purpose."""
-        found = extremes(trainable_tensors(state))
-        self._extreme = {name for name, value in found.items() if not math.isnan(value)}
+        weights = trainable_tensors(state)
+        frozen = set(parameter_names(state).values()) - weights.keys()  # too many to read
+        self._extreme = frozen | extremes(weights).keys()
 
     def wait(self) -> None:
         """Return once the last save is committed. If it failed, raise on all ranks."""
@@ -161,6 +169,7 @@ class Checkpointer(CheckedAttributes):
                 metric = self._lineage.metric_of(step)  # or a periodic save would lose the best
             bad_metric = metric is not None and _metric(metric) is None
             metric = _metric(metric)
+            settle_rates(self.state, self.folder, resuming=False)
             snapshot = self._snapshot(world)
             summary, plain = summarise(snapshot, world.size)
             weights = trainable_tensors(self.state)
@@ -283,6 +292,7 @@ class Checkpointer(CheckedAttributes):
         entries = None if only is None else [only] if isinstance(only, str) else list(only)
         arguments = gather_results(partial(self._resume_arguments, step, entries))
         check_same(arguments, "Call resume alike on every rank.")
+        settle_rates(self.state, self.folder, resuming=True)
         reader = open_sound(self.folder, step, world)
         if reader is None:
             with together():
@@ -290,7 +300,6 @@ class Checkpointer(CheckedAttributes):
             return 0
         found: int = reader.manifest["step"]
         loaded = {e: item for e, item in self.state.items() if entries is None or e in entries}
-        given_in(loaded, self.folder)  # of an entry that was put in the state later
         load_state(reader, self.state, entries, world, self._unfinished)
         self._resumed, self._committed = found, None
         if world.rank == 0:

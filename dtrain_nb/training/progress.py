@@ -134,8 +134,8 @@ def require_same_step(progress: Progress) -> None:
     """Raise on all ranks unless they have all finished the same step. A collective."""
     steps, halves = zip(*gather_objects((progress.step, progress.half_updated)), strict=True)
     advice = (
-        "So the weights may mix two steps. Build the Trainer again: it resumes from the last "
-        "checkpoint, or with none starts from these weights."
+        "So the weights may mix two steps. Build the Trainer again: with resume=STEP it goes back "
+        "to a checkpoint, and with another checkpoint_dir it starts from these weights."
     )
     if any(halves):
         where = f"rank {halves.index(True)} in the middle of an optimizer step"

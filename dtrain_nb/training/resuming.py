@@ -64,8 +64,10 @@ def _live_run(checkpointer: Checkpointer) -> tuple[int, bool] | None:
         left = _left.get(unwrap_model(module), {}).get(checkpointer.folder)
         if left is None:
             continue
-        if left.progress.half_updated or left.progress.diverged or module in half_loaded:
+        if left.progress.diverged or module in half_loaded:
             return None
+        if left.progress.half_updated:  # the failed update is no change worth keeping
+            return left.progress.step, False
         now = {name: p for name, p in named_parameters(module).items() if name in left.digests}
         if tensor_digests(now) != left.digests:
             return left.progress.step, True
@@ -78,9 +80,9 @@ def _step_to_resume(checkpointer: Checkpointer) -> int | None:
     answers = gather_objects((_live_run(checkpointer), checkpointer.steps()))
     runs = [run for run, _ in answers if run is not None]
     steps = answers[0][1]
-    if not steps or len(runs) < len(answers) or len({step for step, _ in runs}) > 1:
+    if not steps or len(runs) < len(answers):
         return None
-    live, newest = runs[0][0], steps[-1]
+    live, newest = min(step for step, _ in runs), steps[-1]
     if live > newest or any(changed for _, changed in runs):
         since = f"are at step {live}" if live > newest else f"have changed since step {live}"
         raise ConfigError(

@@ -47,7 +47,7 @@ from dtrain_nb.training.resuming import (
     resume_run,
     run_settings,
 )
-from .saving import Saver, check_savable, require_writable
+from .saving import Saver, check_savable, require_fit_to_train
 from dtrain_nb.training.signals import (
     TERMINATED,
     end_if_stopped,
@@ -162,7 +162,8 @@ def _step(
         data.seek(progress.position - 1)
         replay = partial(diagnose, loss_fn, model, data, sp, step.loss_scale or 1.0, random)
         if failure := report.report_skipped(step, progress, model, replay):
-            _end_if_diverged(trainer, failure)
+            if step.count:  # a step with no labels says nothing about the weights
+                _end_if_diverged(trainer, failure)
             raise DtrainError(failure)
     return step
 
@@ -215,7 +216,7 @@ def _train(trainer: "Trainer", steps: int | None, by_epoch: bool, inbox: events.
     first, first_save = progress.step + 1, True
     if steps is None or progress.step < steps:
         saver.settle()
-        saver.check(require_writable)
+        saver.check(require_fit_to_train)
     requests = set[str]()
     while (steps is None or progress.step < steps) and not requests & {"stop", "terminate"}:
         try:
@@ -342,7 +343,12 @@ class Trainer(CheckedAttributes):
         self._last_settings = _settings(self) if self.step else {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, options.checked(name, value, vars(self).get("checkpoint_dir")))
+        known = [*self._changeable, *self._fixed]
+        if name.startswith("_") or options.looks_like_an_option(name, known):
+            value = options.checked(name, value, vars(self).get("checkpoint_dir"))
+            super().__setattr__(name, value)
+        else:
+            object.__setattr__(self, name, value)
 
     @property
     def data(self) -> Loader:

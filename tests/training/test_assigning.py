@@ -84,6 +84,16 @@ def test_a_callback_may_rename_the_run(monkeypatch):
     assert names == [None, "renamed"]
 
 
+def test_a_callback_may_keep_its_own_values_on_the_trainer():
+    def note(trainer):
+        trainer.best = trainer.best_loss = min(trainer.history["loss"])
+        trainer.lrs = [*getattr(trainer, "lrs", []), trainer.history["lr"][-1]]
+
+    trainer = toy.trainer(toy.net(), callbacks=note)
+    history = trainer.fit(3)
+    assert (trainer.best_loss, trainer.lrs) == (min(history["loss"]), history["lr"])
+
+
 def test_a_subclass_may_have_attributes_of_its_own():
     class Mine(Trainer):
         pass

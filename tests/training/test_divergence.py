@@ -77,6 +77,22 @@ def test_bad_data_is_not_taken_for_divergence(tmp_path):
     assert "diverged" not in str(caught.value) and trainer.checkpointer.steps() == [4, 14]
 
 
+def test_a_stream_that_runs_out_of_labels_has_not_diverged(tmp_path):
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(toy.rows(20))
+
+    def loss_fn(model, batch):
+        return toy.denoise(model, batch), int(batch["index"] < 2)
+
+    model = toy.net()
+    optimizer, data = torch.optim.SGD(model.parameters()), make_loader(Rows(), 1)
+    trainer = Trainer(model, optimizer, loss_fn, data, checkpoint_dir=tmp_path)
+    with pytest.raises(DtrainError, match="counted nothing"):
+        trainer.fit()
+    assert trainer.checkpointer.steps() == [12]
+
+
 def test_weights_that_no_batch_suits_are_set_aside_and_not_lost(tmp_path):
     def loss_fn(model, batch):
         return toy.denoise(model, batch) * (math.nan if trainer.step >= 3 else 1)
@@ -129,6 +145,30 @@ def test_one_ranks_nan_is_refused_on_all_and_an_intended_infinity_is_not(pools, 
         return checkpointer.steps()
 
     assert pools(2).call(run) == [[2], [2]]
+
+
+def test_a_constant_that_is_unfrozen_later_is_refused_only_as_a_nan(tmp_path):
+    model = toy.net()
+    model.mask = torch.nn.Parameter(torch.tensor([0, -1e9, -math.inf]), requires_grad=False)
+    trainer = build(tmp_path, model=model)
+    model.requires_grad_(True)
+    trainer.fit(1)
+    model.mask.detach().mul_(0)
+    with pytest.raises(CheckpointError, match="mask holds nan"):
+        trainer.save()
+    assert trainer.checkpointer.steps() == [1]
+
+
+def test_a_nan_that_no_loss_shows_is_refused_before_training(tmp_path):
+    model = toy.net()
+    model.unused = torch.nn.Parameter(torch.tensor([math.nan]))
+    trainer = build(tmp_path, model=model)
+    with pytest.raises(CheckpointError, match=r"NaN in model\.unused.*freeze"):
+        trainer.fit(3)
+    assert trainer.step == 0
+    model.unused.requires_grad_(False)
+    trainer.fit(3)
+    assert trainer.checkpointer.steps() == [3]
 
 
 def test_a_loss_that_is_not_finite_spares_the_last_good_checkpoint(tmp_path):

@@ -205,6 +205,33 @@ def test_an_error_after_a_rewind_continues_the_new_branch(tmp_path):
     assert len(list(tmp_path.glob("set-aside/*/step-*"))) == 2
 
 
+def test_a_schedule_that_runs_out_costs_no_step(tmp_path):
+    def build(folder, total):
+        model, data = toy.net(), make_loader(toy.rows(), 6)
+        optimizer, factors = torch.optim.AdamW(model.parameters()), [1, 0.5, 0.4, 0.3, 0.2, 0.1]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: factors[:total][n])
+        options = {"scheduler": scheduler, "ema_decay": 0.8, "checkpoint_dir": folder}
+        return Trainer(model, optimizer, toy.denoise, data, **options)
+
+    with pytest.raises(IndexError):
+        build(tmp_path, 3).fit(5)
+    resumed, unbroken = build(tmp_path, 6), build(None, 6)
+    assert resumed.step == 3 and resumed.fit(5) == unbroken.fit(5)
+    toy.assert_same(toy.outcome(resumed), toy.outcome(unbroken))
+
+
+def test_weights_that_an_optimizer_failed_on_are_replaced_only_if_asked(tmp_path, capsys):
+    trainer = toy.trainer(toy.net(), checkpoint_dir=tmp_path)
+    trainer.fit(1)
+    trainer.optimizer.register_step_post_hook(lambda *_: 1 / (trainer.step - 4))
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(9)
+    assert "Step 4 was NOT saved" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="are at step 4"):
+        toy.trainer(trainer.model, checkpoint_dir=tmp_path)
+    assert toy.trainer(trainer.model, checkpoint_dir=tmp_path, resume=1).step == 1
+
+
 def test_an_error_before_any_update_leaves_no_checkpoint(tmp_path):
     with pytest.raises(KeyError):
         toy.trainer(toy.net(), lambda model, batch: batch["y"], checkpoint_dir=tmp_path).fit(3)

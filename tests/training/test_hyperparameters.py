@@ -8,7 +8,7 @@ import torch
 from torch.optim import lr_scheduler
 from transformers import get_cosine_schedule_with_warmup
 
-from dtrain_nb import Checkpointer, Trainer, make_loader
+from dtrain_nb import Checkpointer, ConfigError, Trainer, make_loader
 from dtrain_nb.checkpoint.store.manifest import write_manifest
 from tests.released import jobs
 from tests.released.test_stored import STORED
@@ -79,6 +79,10 @@ def parts(optimizer, n):
     return [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 3 * n)]
 
 
+def switch(old, new):
+    return lambda optimizer, n: SCHEDULES[old if n == 3 else new](optimizer, n)
+
+
 SCHEDULES = {
     "step": lambda o, n: lr_scheduler.StepLR(o, n, 0.5),
     "milestones": lambda o, n: lr_scheduler.MultiStepLR(o, [n, 6]),
@@ -90,10 +94,14 @@ SCHEDULES = {
     "chain": lambda o, n: lr_scheduler.ChainedScheduler(parts(o, n)),
     "list": parts,
     "transformers": lambda o, n: get_cosine_schedule_with_warmup(o, 2, 3 * n),
-    "another class": lambda o, n: (lr_scheduler.StepLR, lr_scheduler.CosineAnnealingLR)[n - 3](
-        o, 4
-    ),
     "homemade": Homemade,
+    "another class": switch("step", "cosine"),
+    "to a function": switch("cosine", "transformers"),
+    "to a chain": switch("cosine", "chain"),
+    "from a cycle": switch("one cycle", "cosine"),
+    "another part": lambda o, n: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), SCHEDULES["cosine" if n == 3 else "step"](o, 3)], [2]
+    ),
 }
 
 
@@ -148,6 +156,30 @@ def test_a_new_scheduler_on_the_old_optimizer_is_no_edit(tmp_path):
     scheduler = lr_scheduler.LinearLR(trainer.optimizer)
     rates = trainer_of(tmp_path, trainer.model, trainer.optimizer, scheduler).fit(4)["lr"]
     assert rates == build(None, schedule=lr_scheduler.LinearLR).fit(4)["lr"]
+
+
+def test_a_longer_schedule_on_the_old_optimizer_does_not_stay_at_zero(tmp_path):
+    trainer = build(tmp_path, schedule=lambda o: lr_scheduler.CosineAnnealingLR(o, 2))
+    trainer.fit(2)
+    longer = lr_scheduler.CosineAnnealingLR(trainer.optimizer, 4)
+    with pytest.raises(ConfigError, match="Build the optimizer again"):
+        trainer_of(tmp_path, trainer.model, trainer.optimizer, longer)
+    again = build(tmp_path, 0.02, lambda o: lr_scheduler.CosineAnnealingLR(o, 4), trainer.model)
+    assert again.fit(3)["lr"][2] == pytest.approx(0.01)
+
+
+def test_a_checkpointer_that_is_built_after_training_keeps_the_decayed_rate(tmp_path):
+    def checkpointer(trainer):
+        return Checkpointer(tmp_path, {"model": trainer.model, "optimizer": trainer.optimizer})
+
+    trained = build(None)
+    trained.fit(1)
+    group(trained)["lr"] = 0.001
+    checkpointer(trained).save(1, blocking=True)
+    for given, expected in (0.02, 0.001), (0.05, 0.05):
+        trainer = build(None, given)
+        checkpointer(trainer).resume()
+        assert group(trainer)["lr"] == expected
 
 
 def test_a_checkpointer_by_hand(tmp_path):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from .reader import Reader
 from ..save.snapshot import saved_as_trainable, state_of
@@ -194,6 +195,8 @@ def prepare_object(fetcher: Fetcher, entry: str, target: Any) -> Load:
 
     def load() -> None:
         value = decode(reader.tree(entry), fetcher)
+        if isinstance(target, LRScheduler) and "given" in reader.manifest["entries"][entry]:
+            value = target.state_dict() | value  # it may be another class's, and is then run again
         if hasattr(target, "load_state_dict"):
             target.load_state_dict(value)
         else:

@@ -6,6 +6,7 @@
 __all__ = ['WEIGHT_LIMIT', 'extremes', 'DivergedError', 'why_diverged']
 
 # %% ../../../nbs/api/checkpoint/save/divergence.ipynb #67fa897f
+import math
 from collections.abc import Collection, Mapping
 
 import torch
@@ -27,13 +28,15 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 def extremes(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:
     """The tensors that are NaN or beyond `WEIGHT_LIMIT` on this rank, each with such a value."""
     parts = {name: local_part(tensor) for name, tensor in tensors.items()}
-    # All are queued before the first is read, so the host waits for the device once.
-    ranges = {name: torch.aminmax(part) for name, part in parts.items() if _is_readable(part)}
+    parts = {name: part for name, part in parts.items() if _is_readable(part)}
     found = {}
-    for name, ends in ranges.items():
-        for value in map(float, ends):
+    for device in {part.device for part in parts.values()}:
+        names = [name for name, part in parts.items() if part.device == device]
+        # One transfer to the host, however many tensors there are.
+        ends = torch.stack([end for name in names for end in torch.aminmax(parts[name])])
+        for index, value in enumerate(ends.tolist()):
             if not abs(value) <= WEIGHT_LIMIT:
-                found[name] = value
+                found[names[index // 2]] = value
     return found
 
 # %% ../../../nbs/api/checkpoint/save/divergence.ipynb #bf9ebf9f
@@ -44,7 +47,7 @@ class DivergedError(CheckpointError):
 def why_diverged(weights: Mapping[str, torch.Tensor], on_purpose: Collection[str]) -> str | None:
     """What is wrong with this rank's part of `weights`, if anything."""
     for name, value in extremes(weights).items():
-        if name not in on_purpose:
+        if name not in on_purpose or math.isnan(value):
             return (
                 f"The run has diverged: {name} holds {value:.3g}. These weights are not saved, and "
                 "earlier checkpoints are untouched. Resume from one with a lower learning rate."

@@ -111,6 +111,8 @@ def take_step(
             update.apply(norm, factor, max_grad_norm)
         progress.record(metrics, counted=bool(count))
         progress.half_updated = False
+        if not math.isnan(norm):
+            update.step_schedulers()  # one that has run out raises, and the step is whole by then
     copies = data.sequence_parallel.degree if data.sequence_parallel else 1
     seconds /= current_world().size
     return StepResult(requests, metrics, count, samples / copies, tokens / copies, seconds, scale)

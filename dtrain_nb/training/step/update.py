@@ -81,7 +81,12 @@ class Update:
             factor *= min(max_norm / (norm + 1e-6), 1.0)  # as torch's clip_grad_norm_ has it
         if factor != 1:
             scale_gradients(parameters_of(self.optimizers), factor)
-        for stepper in *self.optimizers, *self.schedulers:
-            stepper.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         for ema in self.emas.values():
             ema.update()
+
+    def step_schedulers(self) -> None:
+        """Set the next step's learning rates."""
+        for scheduler in self.schedulers:
+            scheduler.step()
