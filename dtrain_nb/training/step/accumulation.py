@@ -19,10 +19,10 @@ from ...data.loader import Batch
 from ...models.causal_lm import IGNORED
 from dtrain_nb.models.token_means import (
     TargetMean,
-    counted_tokens,
-    divides_by_tokens,
+    has_no_label,
     is_text,
     target_means,
+    tokens_per_sample,
 )
 from ...runtime.collectives import gather_objects
 from ...runtime.errors import ConfigError
@@ -85,9 +85,12 @@ class StepSums:
     extras: Extras = field(default_factory=Extras, repr=False)
     found_count: bool = field(default=False, repr=False)  # whether a loss was a cross entropy
     zeros: Scalar = field(default=0.0, repr=False)  # samples with no label, left uncounted
-    # For each micro-batch of text that was taken for a mean over samples: which of its tokens
-    # count, and what its loss was divided by.
-    assumed: list[tuple[torch.Tensor, list[Any]]] = field(default_factory=list, repr=False)
+    # The `tokens_per_sample` of each micro-batch that was taken for a mean over samples.
+    tokens: list[torch.Tensor] = field(default_factory=list, repr=False)
+
+    def token_moments(self) -> list[Scalar]:
+        """The number of `tokens`, their sum, and the sum of their squares."""
+        return [len(self.tokens), sum(self.tokens), sum(each**2 for each in self.tokens)]
 
 # %% ../../../nbs/api/training/step/accumulation.ipynb #c83f8760
 def _scalar(value: Any) -> torch.Tensor:
@@ -115,19 +118,16 @@ def _hidden_count(
         if uneven and mean.is_all_of(loss):
             sums.found_count = True
             return mean.count()
-    if not text:
-        return None
-    # Text always gets a count, as the ranks must agree on whether there is one.
-    tokens, divided_by = counted_tokens(batch), list(divisors(loss))
-    if tokens is None or not batch.samples:
-        return batch.samples
-    if not tokens.any() and not divided_by:  # a zero here stands in for a mean over no tokens
+    # A zero stands in for a mean over no tokens.
+    if batch.samples and has_no_label(batch) and not list(divisors(loss)):
         zeros = torch.where(loss.reshape(()) == 0, batch.samples, 0)
         sums.zeros = sums.zeros + zeros
         return batch.samples - zeros
-    if loss.requires_grad:
-        sums.assumed.append((tokens, divided_by))
-    return batch.samples
+    if batch.samples and loss.requires_grad:
+        tokens = tokens_per_sample(loss, means, batch, batch.samples)
+        if tokens is not None:
+            sums.tokens.append(tokens)
+    return batch.samples if text else None  # the ranks must agree on whether there is a count
 
 
 def _total_and_count(
@@ -196,23 +196,19 @@ def accumulate(
             sums.count = sums.count + (batch.samples if count is None else count)
     return sums
 
-# %% ../../../nbs/api/training/step/accumulation.ipynb #53e02aac
-def require_count(sums: StepSums, micro_batches: int, first_step: bool) -> None:
-    """Refuse a mean over uneven tokens that was weighed by samples. At first, a collective."""
-    if micro_batches * current_world().size == 1:  # there was nothing to weigh
+# %% ../../../nbs/api/training/step/accumulation.ipynb #bae07302
+def require_count(sums: StepSums, number: float, total: float, squares: float) -> None:
+    """Refuse a mean over uneven tokens, given the sums of all ranks' `token_moments`."""
+    if not number * squares > total**2 * (1 + 1e-6):  # they are alike, or one is NaN
         return
-    per_row = {count for tokens, _ in sums.assumed for count in tokens.sum(1).tolist()}
-    if first_step:
-        per_row = set().union(*gather_objects(per_row))
-    wrong = len(per_row) > 1 and any(divides_by_tokens(by, tokens) for tokens, by in sums.assumed)
-    if first_step:
-        wrong = any(gather_objects(wrong))
-    if wrong:
+    mine = [float(each) for each in sums.tokens]
+    found = [each for theirs in gather_objects(mine) for each in theirs]
+    if min(found) < max(found):  # else the sums were only rounded
         raise ConfigError(
-            f"Rows have from {min(per_row)} to {max(per_row)} tokens to learn, and loss_fn seems "
-            "to return a mean over tokens without their number, so the result would depend on the "
-            "ranks and on accumulation. Use causal_lm_loss, or return (mean, count). For a mean "
-            "over samples, the count is batch.samples."
+            "loss_fn seems to return a mean over tokens or labels without their number. Its "
+            f"micro-batches have from {min(found):.5g} to {max(found):.5g} for each sample, so the "
+            "result would depend on the ranks and on accumulation. Use causal_lm_loss, or return "
+            "(mean, count). For a mean over samples, the count is batch.samples."
         )
 
 # %% ../../../nbs/api/training/step/accumulation.ipynb #d4b4387d

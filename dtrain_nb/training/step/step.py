@@ -95,13 +95,13 @@ def take_step(
     work = [sum(batch.samples for batch in real), sum(_tokens(model, batch) for batch in real)]
     with meter.watching(_size(batches) if meter.peak else 0):
         sums = accumulate(loss_fn, model, batches, sp, scale or 1.0)
-    require_count(sums, len(batches), first_step=progress.step == 0)
-    known = progress.metrics
-    mine = *_terms(sums, update), *work, meter.peak_seconds, *sums.extras.terms(known)
+    known, moments = progress.metrics, sums.token_moments()
+    mine = *moments, *_terms(sums, update), *work, meter.peak_seconds, *sums.extras.terms(known)
     with events.uninterrupted():
         requests, summed = sync_requests(inbox, *mine, dtype=sums.total.dtype)
+        require_count(sums, *summed[:3])
         _prepare_update(model)
-        total, count, estimate, squared, samples, tokens, seconds, *extras = summed
+        total, count, estimate, squared, samples, tokens, seconds, *extras = summed[3:]
         factor = (estimate / count if estimate and count else 1) / (scale or 1)
         norm = update.norm(squared) * factor if count else math.nan
         metrics = {"loss": total / count if count else math.nan, "lr": update.lr, "grad_norm": norm}

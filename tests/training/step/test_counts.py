@@ -52,6 +52,11 @@ def sums_of_rows(model, batch):
     return token_losses(model, batch)[0].sum() / len(batch["labels"])
 
 
+def embedding(model, batch):
+    """A mean over 8 numbers for each row, and one row has 8 tokens to predict."""
+    return model(batch["input_ids"]).logits[:, 0, :8].square().mean()
+
+
 def weighted_classes(model, batch):
     criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2]), label_smoothing=0.1)
     return criterion(model(batch["x"]), batch["y"])
@@ -99,6 +104,7 @@ JOBS = {
     "a zero without labels": (llama, guarded, ROWS),
     "a mean over rows": (llama, mean_of_rows, ROWS),
     "sums of rows": (llama, sums_of_rows, ROWS),
+    "as many numbers as tokens": (llama, embedding, {"input_ids": IDS, "attention_mask": MASK}),
     "weighted classes": (toy.net, weighted_classes, {"x": IDS[:, :3] / 60, "y": IDS[:, 3] % 3}),
 }
 
@@ -133,15 +139,33 @@ def compiled(model, batch):
     return mean(logits.mT, labels)
 
 
-@pytest.mark.parametrize("loss_fn", [by_hand, selected, with_another_term, compiled])
+def by_a_mask(model, batch):
+    losses, mask = token_losses(model, batch)[0], batch["loss_mask"][:, 1:]
+    return (losses * mask).sum() / mask.sum().clamp(min=1)
+
+
+def own_labels_scaled(model, batch):
+    return 2 * own_labels(model, batch)["loss"]
+
+
+def columns(loss_fn, mask):
+    if loss_fn is by_a_mask:
+        return {"input_ids": IDS, "labels": IDS, "loss_mask": mask.float()}
+    if loss_fn is own_labels_scaled:
+        return {"x": IDS, "real": mask}
+    return ROWS | {"labels": IDS.masked_fill(mask == 0, -100)}
+
+
+@pytest.mark.parametrize(
+    "loss_fn", [by_hand, selected, with_another_term, compiled, by_a_mask, own_labels_scaled]
+)
 def test_other_means_over_tokens_are_refused_only_where_they_would_be_wrong(pools, loss_fn):
-    uneven = ROWS | {"labels": IDS.masked_fill(MASK == 0, -100)}
-    even = ROWS | {"labels": IDS.masked_fill(torch.arange(10) < 4, -100)}
+    uneven, even = columns(loss_fn, MASK), columns(loss_fn, (torch.arange(10) >= 4).expand(7, -1))
 
     def run():
         for accumulation in 1, 4:  # with 4, each micro-batch is one row
             trainer, _ = trainer_for(toy.shard(llama()), loss_fn, uneven, accumulation)
-            with pytest.raises(dt.ConfigError, match=r"from 2 to 10 tokens.*\(mean, count\)"):
+            with pytest.raises(dt.ConfigError, match=r"for each sample.*\(mean, count\)"):
                 trainer.fit(1)
             toy.assert_same(toy.weights(trainer.model), toy.weights(llama()))
         return first_step(llama, loss_fn, even, 2)
@@ -151,14 +175,30 @@ def test_other_means_over_tokens_are_refused_only_where_they_would_be_wrong(pool
     assert alone == pytest.approx(one_process(llama, loss_fn, uneven)[0], rel=1e-5)
 
 
-def test_rows_that_turn_uneven_in_a_later_step_are_refused_then():
-    rows = [{"input_ids": ids, "labels": ids.clone()} for ids in IDS[:4]]
-    rows[3]["labels"][5:] = -100
-    model, data = llama(), dt.make_loader(rows, 2, grad_accumulation=2, shuffle=False)
-    trainer = dt.Trainer(model, torch.optim.SGD(model.parameters()), by_hand, data)
-    with pytest.raises(dt.ConfigError, match="from 5 to 10 tokens"):
+def test_rows_that_turn_uneven_in_a_later_step_are_refused_then(pools):
+    def run():
+        rows = [{"input_ids": ids, "labels": ids.clone()} for ids in IDS[:4]]
+        rows[3]["labels"][5:] = -100
+        model, data = toy.shard(llama()), dt.make_loader(rows, 2, shuffle=False)
+        trainer = dt.Trainer(model, torch.optim.SGD(model.parameters()), by_hand, data)
+        with pytest.raises(dt.ConfigError, match="from 4 to 9 for each sample"):
+            trainer.fit(2)
+        return trainer.step
+
+    assert pools(2).call(run) == [1, 1]
+
+
+def test_ignored_pixels_need_a_count_and_images_of_several_sizes_dont():
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(batch["x"]).mT, batch["y"])
+
+    images = [{"x": torch.ones(size, 3), "y": torch.ones(size).long()} for size in (4, 6)]
+    model, data = toy.net(), dt.make_loader(images, 2, grad_accumulation=2)
+    trainer = dt.Trainer(model, torch.optim.SGD(model.parameters()), loss_fn, data)
+    trainer.fit(1)
+    images[0]["y"][0] = -100
+    with pytest.raises(dt.ConfigError, match=r"from 0\.75 to 1 for"):
         trainer.fit(2)
-    assert trainer.step == 1
 
 
 def test_a_compiled_loss_function_is_compiled_once():
