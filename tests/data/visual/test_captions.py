@@ -232,3 +232,6 @@ def test_a_folder_with_several_splits_is_refused(tmp_path):
     (tmp_path / "val/a.png").touch()
     with pytest.raises(ConfigError, match=r"several splits, .*val/a\.png"):
         Folders(tmp_path).read(Findings())
+    (tmp_path / "train/a.png").unlink()
+    with pytest.raises(ConfigError, match=r"several splits, .*val/a\.png"):
+        Folders(tmp_path).read(Findings())
