@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from ...runtime.errors import ConfigError
-from ...runtime.events import after_recovery
+from ...runtime.events import after_recovery, uninterrupted
 from ...runtime.internals import c10d_state
 
 # %% ../../../nbs/api/pool/recovery/call_check.ipynb #54cb35fa
@@ -39,7 +39,7 @@ class CallBoard:
         """Post `call` under `key`. If another call is there, return its rank and its text."""
         key_hash = hash(key)
         offset = key_hash % _SLOTS * _SLOT.size
-        with self._lock:
+        with uninterrupted(), self._lock:  # an interrupt could leave it locked for every rank
             found, call_hash, first_rank, text = _SLOT.unpack_from(self._memory, offset)
             if found != key_hash:
                 _SLOT.pack_into(self._memory, offset, key_hash, hash(call), rank, call.encode())

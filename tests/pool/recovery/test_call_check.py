@@ -1,7 +1,13 @@
 """Calls that differ between ranks cost one cell, and calls that may differ still work."""
 
+import itertools
+import sys
+from contextlib import suppress
+
 import pytest
 
+from dtrain_nb.pool.recovery.call_check import CallBoard
+from dtrain_nb.runtime import events
 from tests.pool.recovery.test_recovery import fail
 
 SETUP = """
@@ -138,6 +144,27 @@ def test_calls_that_may_differ_are_taken(pool, case):
 def test_a_call_that_one_rank_got_wrong_leaves_no_trace(pool):
     assert "don't match" not in fail(pool, "dist.all_gather([same], same)", ranks=[0]).message
     pool.run("y = torch.ones(1); dist.all_reduce(y); assert y == 3")
+
+
+def test_stop_on_any_line_leaves_the_board_unlocked():
+    def stop_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            is_ours = frame.f_code.co_filename.endswith(("call_check.py", "synchronize.py"))
+            if is_ours and next(lines) == line:
+                events.interrupt()
+            return trace
+
+        return trace
+
+    for line in range(20):
+        board, tracer = CallBoard(), sys.gettrace()
+        with suppress(KeyboardInterrupt):
+            sys.settrace(stop_at(line))
+            board.post("first", 0, "all_reduce")
+        sys.settrace(tracer)
+        assert board._lock.acquire(block=False), line
 
 
 def test_the_librarys_own_calls_are_not_checked_and_no_call_is_added(pool):
