@@ -44,7 +44,7 @@ def _opens(name: str, call: ast.Call) -> bool:
     """Whether `call` gives something to write to, which only its own process can use."""
     if name in ("io.BytesIO", "io.StringIO"):
         return not call.args
-    if re.fullmatch(r"(.*\.)?(open|\w*File)", name):
+    if re.fullmatch(r"(.*\.)?(open|\w*(?<!Temporary)File)", name):
         given = [*call.args, *(word.value for word in call.keywords if word.arg == "mode")]
         texts = [str(value.value) for value in given if isinstance(value, ast.Constant)]
         return any(map(_WRITE_MODE.fullmatch, texts))
@@ -54,6 +54,8 @@ def _opens(name: str, call: ast.Call) -> bool:
 def _writes(name: str, call: ast.Call) -> bool:
     if any(ast.unparse(word) == "exist_ok=True" for word in call.keywords):
         return False  # any number of ranks may do that
+    if name.endswith(("stdout.write", "stderr.write", "tqdm.write")):
+        return False  # it only prints
     if name.endswith((".rename", ".replace")) and len(call.args) == 1:
         return not call.keywords  # a path's, where a string's takes two
     return bool(_WRITES.fullmatch(name)) or _opens(name, call)

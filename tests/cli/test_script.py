@@ -203,7 +203,10 @@ with open("c", "x"):
 buffer = io.BytesIO()
 torch.save(7, buffer)
 buffer.seek(0)
-seven = torch.load(buffer)""",
+seven = torch.load(buffer)
+temporary = tempfile.NamedTemporaryFile()
+torch.save(seven, temporary.name)
+seven = torch.load(temporary.name)""",
     REPORT,
     """%%distributed
 assert type(made[0]) is type(marker) is Point and made[1] is net
@@ -291,6 +294,7 @@ for words, script in {cases!r}.items():
     [
         "names.remove('a'); text = text.replace('a', 'b'); data = open(path, 'rb').read()",
         "import os\nos.makedirs('a', exist_ok=True)",
+        "import sys; from tqdm.auto import tqdm\nsys.stdout.write('a'); tqdm.write('b')",
         "def save():\n    open('a', 'w')\ncallbacks = [save]",
         "from dtrain_nb import Checkpointer\nckpt = Checkpointer('run', state)\nckpt.save(1)",
     ],
