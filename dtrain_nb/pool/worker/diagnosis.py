@@ -18,16 +18,8 @@ from ..recovery.process_groups import ProcessGroups
 from ..transport.messages import Failure
 from .memory import explain_out_of_memory
 from .tracebacks import describe
+from ...runtime.devices import lasting_fault
 from ...runtime.internals import fsdp_state
-
-# %% ../../../nbs/api/pool/worker/diagnosis.ipynb #facfdee0
-def _device_fault(device: torch.device) -> str:
-    if device.type == "cuda":
-        try:
-            torch.cuda.default_stream(device).query()
-        except RuntimeError as error:
-            return str(error).partition("\n")[0]
-    return ""
 
 # %% ../../../nbs/api/pool/worker/diagnosis.ipynb #bc5ec136
 _MODEL_ARGUMENTS = {
@@ -58,5 +50,5 @@ def diagnose(
     failure = describe(error)
     failure.traceback += explain_out_of_memory(error, namespace, device) + _explain_wrapping(error)
     failure.in_backend = groups.has_raised(error)
-    failure.device_fault = _device_fault(device)
+    failure.device_fault = lasting_fault(device)
     return failure

@@ -328,11 +328,11 @@ for thread in range(500 * rank):
 FAILED_CARD = """
 from unittest import mock
 from dtrain_nb.pool.worker import diagnosis
-stream, ask = mock.Mock(), diagnosis._device_fault
+stream, ask = mock.Mock(), diagnosis.lasting_fault
 if rank == 1:
     stream.query.side_effect = torch.AcceleratorError("CUDA error: an illegal memory access\\nHint")
 torch.cuda.default_stream = lambda device: stream
-diagnosis._device_fault = lambda _: ask(torch.device("cuda", rank))
+diagnosis.lasting_fault = lambda _: ask(torch.device("cuda", rank))
 raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
 """
 OUT_OF_RANGE = """
