@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .screen import CellScreen
-from ..pool.namespace.history import History, fingerprint
+from ..pool.namespace.history import History, fingerprint, is_users
 from ..pool.namespace.mirror import Mirror
-from ..pool.namespace.names import Names, globals_bound, names_in
+from ..pool.namespace.names import Names, globals_always_bound, globals_bound, names_in
 from ..pool.namespace.needs import PREDEFINED
 from ..pool.namespace.objects import kind_of
 from ..pool.namespace.process import ProcessSettings, sets_something
@@ -56,9 +56,7 @@ class Uses:
     def add_writes(self, history: History, cell: Names, bound: set[str], marked: set[str]) -> None:
         """Call after `cell` has run. It has `bound` some names, and would have told of `marked`."""
         names = history.namespace.keys()
-        self.unsure.update(
-            names if cell.runs_file else (cell.stored | cell.perhaps_stored) - marked
-        )
+        self.unsure |= (names if cell.runs_file else cell.stored | cell.perhaps_stored) - marked
         self.unsure = (self.unsure & names) - bound
 
     def rebound(self, mirror: Mirror) -> set[str]:
@@ -181,6 +179,22 @@ class OrdinaryCells:
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_execute", self._after_any_code)
         shell.events.register("post_run_cell", self._after)
+        self._scripts: list[Any] = []  # the modules in which `%run` has run a file in this cell
+        self._new_main_mod, shell.new_main_mod = shell.new_main_mod, self._new_script
+
+    def _new_script(self, *args: Any, **kwargs: Any) -> Any:
+        self._scripts.append(self._new_main_mod(*args, **kwargs))
+        return self._scripts[-1]
+
+    def _bound_elsewhere(self, calls: set[str]) -> set[str]:
+        """What `%run` has copied from a file, and what these `calls` have bound with `global`."""
+        scripts, self._scripts = self._scripts, []
+        bound = {name for script in scripts for name in vars(script) if is_users(name)}
+        for call in calls:
+            function = self._shell.user_ns.get(call.partition("(")[0])
+            if kind_of(function) == "function":
+                bound |= globals_always_bound(function.__code__)
+        return bound
 
     def _before(self, info: Any) -> None:
         self._cell, self._shared_with_ranks = None, False
@@ -200,6 +214,8 @@ class OrdinaryCells:
 
     def _start_marking(self, cell: Names, session: Session | None) -> None:
         watched = cell.stored | cell.perhaps_stored
+        if cell.runs_file:
+            watched.update(self._shell.user_ns)
         # A background cell, or a distributed one inside this one, may bind any name meanwhile.
         if session and session.is_idle() and not self._has_sweeps:
             watched &= {name for theirs in session.variables() for name in theirs.own}
@@ -240,6 +256,7 @@ class OrdinaryCells:
         # Of a cell that failed, or gave the ranks work on its way, only the marks tell.
         if result.success and not self._shared_with_ranks:
             done.add_writes(cell)
+        done.stored |= self._bound_elsewhere(done.calls)
         self.history.record(cell, done)
         self._unrecorded = False
         if session:

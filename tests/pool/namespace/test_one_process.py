@@ -195,10 +195,17 @@ def test_the_ranks_see_what_one_process_would(kernel, case):
 TOLD = {
     "both in place": ["c = [1]", "D c.append(2)", "c.append(3)", "D c"],
     "assigned what it had": ["c = {'lr': 1}", "D c['lr'] = 5", "c['lr'] = 1", "D c"],
-    "bound by a function": ["c = 1", "D c = 10", "def f():\n global c; c = 1", "f()", "D c"],
-    "bound by a function, twice": [
-        "c = 1\ndef f():\n global c; c = 1",
-        *["D c = 10", "f()", "D c"] * 2,
+    "perhaps bound by a function, twice": [
+        "c = 1\ndef f(wanted):\n global c\n if wanted: c = 1",
+        *["D c = 10", "f(True)", "D assert c == 10"] * 2,
+    ],
+    "perhaps bound by a function that catches": [
+        "c = 1\ndef f():\n global c\n try: c = 1 // 0\n except Exception: pass",
+        *["D c = 10", "f()", "D assert c == 10"],
+    ],
+    "perhaps bound by a generator": [
+        "c = 1\ndef f():\n global c\n c = 1\n yield",
+        *["D c = 10", "f();", "D assert c == 10"],
     ],
     "trained, then None": [
         "import torch; c = torch.nn.ReLU()",
@@ -278,6 +285,14 @@ def test_a_timed_cell_binds_like_any_other(kernel):
     kernel.ranks("timed *= 10")
     kernel.run("%%time\ntimed = 1")
     assert kernel.ranks("assert timed == 1").text == ""
+
+
+def test_a_function_binds_a_global_to_the_value_it_had(kernel):
+    kernel.run("def reset_pace():\n    global pace\n    pace = 1\nreset_pace()")
+    for _ in range(2):
+        kernel.ranks("pace = 2")
+        kernel.run("reset_pace()")
+        assert kernel.ranks("assert pace == 1").text == ""
 
 
 def test_a_stock_model_and_its_tokenizer(kernel):

@@ -219,3 +219,18 @@ def test_a_setting_that_cant_be_sent_is_named_once(both):
     assert "can't follow NumPy's print options" in both.kernel.ranks("pass").text
     assert both.kernel.ranks("pass").text == ""
     both.kernel.run("np.set_printoptions(formatter=None)")
+
+
+@pytest.mark.parametrize("line", ["same.py", "same.ipy", "-i same.py"])
+def test_a_file_that_is_run_binds_its_names_and_no_others(both, line):
+    kernel = both.kernel  # the last two put every name that the ranks have rebound in doubt
+    (kernel.folder / line.split()[-1]).write_text("if True: in_file = 1")
+    kernel.run(f"not_in_file = 1\n%run {line}")
+    kernel.ranks("in_file = not_in_file = 2")
+    kernel.run(f"%run {line}")
+    said = kernel.ranks("print(in_file, not_in_file)").text
+    if line.startswith("-i"):  # which leaves no trace
+        assert "%dist_push in_file" in said
+    else:
+        assert "] 1 2\n" in said and "`in_file`" not in said
+    assert ("`not_in_file`" in said) == (line != "same.py")
