@@ -59,8 +59,9 @@ def _stored_report(path: Path) -> Report | None:
     arrow, count = require("pyarrow", "encode_text"), 0
     try:
         with arrow.memory_map(str(path)) as file:
-            for batch in list(arrow.ipc.open_stream(file)):  # mapped, not copied
-                batch.validate(full=True)
+            table = arrow.ipc.open_stream(file).read_all()  # mapped, not copied
+            table.validate(full=True)
+            for batch in table.to_batches(max_chunksize=100):
                 for record in batch.to_pylist():
                     in_place = record["place"] == f"{path.stem}/{count}"
                     if not in_place or record["checksum"] != _checksum(record):
@@ -83,7 +84,7 @@ def cached_part(cache: Path, key: str, encode: Callable[[], tuple[Rows, Report]]
         table = arrow.Table.from_pylist(list(_records(key, rows, report)))
         stream = arrow.BufferOutputStream()
         with arrow.ipc.new_stream(stream, table.schema) as writer:
-            writer.write_table(table, max_chunksize=100)
+            writer.write_table(table)  # as one batch, so that opening it reads one header
         write_whole(path, stream.getvalue())
     return Part(str(path), report)
 
