@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from functools import cache
 from html import unescape
@@ -55,6 +56,13 @@ def loads_from_the_web() -> Iterator[str]:
             yield f"{page.relative_to(ROOT)} loads {url}"
 
 
+def create_quarto_cache() -> None:
+    """nbdev starts several Quartos at once, and one fails if two create its cache together."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "empty.md").touch()
+        subprocess.run(["quarto", "render", "empty.md", "--quiet"], cwd=folder, check=True)
+
+
 def write_readme() -> None:
     subprocess.run(["nbdev-readme"], check=True)
     readme = ROOT / "README.md"
@@ -70,6 +78,7 @@ def main() -> str | None:
         return NO_QUARTO
     os.environ["PYTHONPATH"] = str(ROOT)  # for tools/pages.py
     os.chdir(ROOT)
+    create_quarto_cache()
     subprocess.run(["nbdev-docs"], check=True)
     write_readme()
     drop_widget_loaders()
