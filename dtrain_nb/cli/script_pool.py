@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from ..pool.namespace.objects import kind_of, walk
+from ..pool.namespace.pickling import Pickler
 from dtrain_nb.pool.namespace.process import (
     SETTINGS,
     ProcessSettings,
@@ -28,7 +29,6 @@ from dtrain_nb.pool.namespace.process import (
 )
 from ..pool.namespace.seeds import Seeds
 from ..pool.namespace.tracking import probe
-from ..pool.transport.pickling import Pickler
 from ..runtime.collectives import from_first_rank, gather_objects, together
 from ..runtime.errors import ConfigError
 from ..runtime.tensors import whole_tensor

@@ -17,17 +17,17 @@ from .job import Arguments, Job
 from .namespace.history import History
 from .namespace.mirror import Mirror
 from .namespace.names import Names
+from .namespace.packing import Packed, known_classes, pack_for_ranks
+from .namespace.pickling import remember_source
 from .namespace.tracking import PartGroup, probe
+from .namespace.variables import Diff, Update
 from .output.failures import Stopped
 from .output.output import Output, Screen
 from .prompts import by_blame, choose_rank
 from .surroundings import Surroundings
 from .transport.connection import P, R, Task
 from .transport.messages import Cell, Failure, Spec, Variables
-from .transport.packing import Packed, known_classes, pack_for_ranks
-from .transport.pickling import remember_source
 from .worker import tasks
-from .worker.variables import Diff, Update
 from ..runtime.errors import ConfigError, DtrainError
 
 # %% ../../nbs/api/pool/session.ipynb #f9f2889a

@@ -14,11 +14,11 @@ from itertools import chain
 from typing import Any
 
 from .namespace.history import History
+from .namespace.packing import known_classes, pack_for_ranks
 from .namespace.process import SETTINGS, environment_changes
 from .namespace.settings import Load
 from .namespace.tracking import ObjectTable, PartGroup, probe
 from .namespace.updates import new_key
-from .transport.packing import known_classes, pack_for_ranks
 from .worker import tasks
 from ..runtime.errors import RankError
 from ..runtime.internals.ipython_state import autoreload_mode

@@ -14,8 +14,8 @@ from .model_refs import is_trained
 from .needs import PREDEFINED, Needs
 from .tracking import ObjectTable, PartGroup
 from .updates import Edits
+from .variables import Diff
 from ..transport.messages import Variables
-from ..worker.variables import Diff
 
 # %% ../../../nbs/api/pool/namespace/conflicts.ipynb #2fb621b3
 @dataclass

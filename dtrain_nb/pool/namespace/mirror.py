@@ -26,8 +26,8 @@ from dtrain_nb.pool.namespace.updates import (
     holds,
     new_key,
 )
+from .variables import Diff, Update, own_parts
 from ..transport.messages import Variables
-from ..worker.variables import Diff, Update, own_parts
 from ...runtime.errors import ConfigError, RankError
 
 # %% ../../../nbs/api/pool/namespace/mirror.ipynb #2125abd1

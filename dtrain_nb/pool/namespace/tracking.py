@@ -24,8 +24,8 @@ import xxhash
 from .model_refs import is_a, is_trained
 from .names import globals_read, words
 from .objects import ATOMS, attributes_of, kind_of, state_of
+from .pickling import Pickler
 from .settings import users_file
-from ..transport.pickling import Pickler
 
 # %% ../../../nbs/api/pool/namespace/tracking.ipynb #30c6b875
 class _Hash:

@@ -14,9 +14,9 @@ from typing import Any
 from .model_refs import ModelRef, is_a, is_trained
 from .needs import Needs
 from .objects import state_of, walk
+from .packing import Packed, Reference, pack_for_ranks
 from .tracking import ObjectTable, PartGroup
-from ..transport.packing import Packed, Reference, pack_for_ranks
-from ..worker.variables import Diff, Update
+from .variables import Diff, Update
 
 new_key = count(1).__next__
 

@@ -27,6 +27,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..namespace.settings import Imports
+from ..namespace.variables import RankVariables
 from ..recovery.process_groups import ProcessGroups
 from ..recovery.step_state import StepTracker
 from ..transport import wire
@@ -37,7 +38,6 @@ from .diagnosis import diagnose
 from .memory import freeing
 from .shell import RankShell
 from .tracebacks import Place, describe, dump_stack, stack_of
-from .variables import RankVariables
 from ...runtime import events
 from ...runtime.devices import memory_in_use, memory_total
 from ...runtime.errors import DtrainError

@@ -17,9 +17,11 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
+from ..namespace.packing import Packed, ShardedValue, pack_for_kernel
 from ..namespace.process import write_setting
 from ..namespace.settings import Load
 from ..namespace.tracking import PartGroup
+from ..namespace.variables import Diff, Update
 from dtrain_nb.pool.transport.messages import (
     Cell,
     GroupKey,
@@ -28,11 +30,9 @@ from dtrain_nb.pool.transport.messages import (
     Status,
     StepReport,
 )
-from ..transport.packing import Packed, ShardedValue, pack_for_kernel
 from . import introspection
 from .memory import freeing
 from .tracebacks import current_line, may_wait
-from .variables import Diff, Update
 from ...runtime import events
 from ...runtime.errors import DtrainError
 from ...runtime.events import after_recovery, dead_ranks
