@@ -21,7 +21,7 @@ _HOMES = {
     "between_steps": "training.steering",
     "causal_lm_loss": "training.objectives.language",
     "check_parity": "training.parity",
-    "contain_invalid_grad": "training.step.gradients",
+    "contain_invalid_grad": "training.update",
     "ddpm_loss": "training.objectives.diffusion",
     "encode_images": "data.visual.encoding",
     "encode_text": "data.text.encoding",
@@ -29,7 +29,7 @@ _HOMES = {
     "export_pretrained": "checkpoint.export",
     "flow_matching_loss": "training.objectives.diffusion",
     "fsdp_wrapper": "sharding.wrapper",
-    "global_mean": "training.step.accumulation",
+    "global_mean": "training.accumulation",
     "init_distributed": "runtime.world",
     "is_distributed_training": "runtime.world",
     "launch": "pool.pool",
@@ -97,15 +97,15 @@ if TYPE_CHECKING:
     from .sharding.loading.loader import load_sharded
     from .sharding.planner.planner import plan_memory
     from .sharding.wrapper import fsdp_wrapper
+    from .training.accumulation import global_mean
     from .training.ema import EMA
     from .training.objectives.diffusion import ddpm_loss, flow_matching_loss
     from .training.objectives.language import causal_lm_loss
     from .training.parity import check_parity
     from .training.samples import log_samples
     from .training.steering import between_steps
-    from .training.step.accumulation import global_mean
-    from .training.step.gradients import contain_invalid_grad
     from .training.trainer import Trainer
+    from .training.update import contain_invalid_grad
 
 
 def __getattr__(name: str) -> Any:

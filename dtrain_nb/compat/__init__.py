@@ -11,7 +11,7 @@ _HOMES = {
     "Qwen2ForCausalLM_RingAttn": "compat.qwen2_ring",
     "apply_seq_parallel_monkey_patch": "compat.easy_context",
     "apply_unsloth_offloaded_gradient_checkpoint_monkey_patch": "compat.easy_context",
-    "contain_invalid_grad": "training.step.gradients",
+    "contain_invalid_grad": "training.update",
     "deepspeed_zero_init_disabled_context_manager": "compat.zero_init",
     "import_from_transformers_modules": "compat.model_code",
     "is_distributed_training": "runtime.world",
@@ -43,7 +43,7 @@ __all__ = [
 if TYPE_CHECKING:
     from ..runtime.npu import patch_npu_diffusers_get_1d_rotary_pos_embed
     from ..runtime.world import is_distributed_training
-    from ..training.step.gradients import contain_invalid_grad
+    from ..training.update import contain_invalid_grad
     from .easy_context import (
         apply_seq_parallel_monkey_patch,
         apply_unsloth_offloaded_gradient_checkpoint_monkey_patch,

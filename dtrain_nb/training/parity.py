@@ -26,9 +26,8 @@ from ..runtime.tensors import whole_tensor
 from ..runtime.world import init_distributed
 from ..sharding.config import FSDPConfig
 from ..sharding.wrapper import fsdp_wrapper, require_options, round_layers
+from .accumulation import LossFn, accumulate, split_result, sum_over_ranks
 from .modules import trainable_parameters
-from .step.accumulation import LossFn, accumulate, sum_over_ranks
-from .step.extras import split_result
 
 # %% ../../nbs/api/training/parity.ipynb #31501cff
 @dataclass(frozen=True)

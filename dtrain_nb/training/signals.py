@@ -20,7 +20,7 @@ from ..runtime import events
 from ..runtime.collectives import gather_objects, say
 from ..runtime.errors import DtrainError
 from ..runtime.world import current_world
-from .step.accumulation import sum_over_ranks
+from .accumulation import sum_over_ranks
 
 REQUESTS = ("stop", "save", "terminate", "visit")
 TERMINATED = 128 + signal.SIGTERM

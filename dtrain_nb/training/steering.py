@@ -25,10 +25,10 @@ from ..runtime.collectives import gather_objects, require_same
 from ..runtime.errors import ConfigError
 from ..runtime.internals.fsdp_state import reset_step
 from ..runtime.world import current_world
+from .modules import ForwardUpdates
+from .run_state import mark_changes
 from .saving import confirm_save, start_requested_save
 from .signals import sync_requests
-from .step.buffers import ForwardUpdates
-from .step.report import mark_changes
 
 # %% ../../nbs/api/training/steering.ipynb #9b19117f
 @contextmanager

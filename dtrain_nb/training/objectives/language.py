@@ -32,7 +32,7 @@ from ...models.family import stock_names, unwrap
 from ...models.peft_methods import adapters, needs_whole_rows, prepends_tokens
 from ...runtime.errors import ConfigError
 from ...runtime.host_copies import on_host, upload
-from .diffusion_batch import Batch, require_keys
+from .diffusion import Batch, require_keys
 
 # %% ../../../nbs/api/training/objectives/language.ipynb #717caea6
 _TEXT = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")

@@ -16,7 +16,7 @@ from dtrain_nb import (
     init_distributed,
     make_loader,
 )
-from dtrain_nb.training.step.gradients import invalid_grad_names, local_squared_norm
+from dtrain_nb.training.update import invalid_grad_names, local_squared_norm
 from tests.training import toy
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

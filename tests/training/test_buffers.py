@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from dtrain_nb import Trainer, make_loader
-from dtrain_nb.training.step import buffers
+from dtrain_nb.training import modules
 from tests.training import toy
 
 
@@ -57,7 +57,7 @@ def assert_state(model, expected):
 
 @contextmanager
 def look(model):
-    updates = buffers.ForwardUpdates(list(model.modules()))
+    updates = modules.ForwardUpdates(list(model.modules()))
     with suppress(KeyboardInterrupt), updates.watching():
         yield
     updates.undo()
@@ -123,7 +123,7 @@ def test_training_a_probe_on_the_models_features_is_a_look():
 
 def test_a_cell_may_copy_and_delete_the_model():
     kept = [net()]
-    updates, reference = buffers.ForwardUpdates(list(kept[0].modules())), weakref.ref(kept[0])
+    updates, reference = modules.ForwardUpdates(list(kept[0].modules())), weakref.ref(kept[0])
     with updates.watching():
         copies = copy.deepcopy(kept[0]), pickle.loads(pickle.dumps(kept.pop()))
         for model in copies:
@@ -143,9 +143,9 @@ def test_a_scripted_layer_takes_no_hook_and_is_put_back():
 
 
 def test_the_largest_buffers_are_passed_over(monkeypatch):
-    monkeypatch.setattr(buffers, "MAX_BYTES", 100)
+    monkeypatch.setattr(modules, "MAX_BYTES", 100)
     large, small = nn.BatchNorm1d(100), nn.BatchNorm1d(2)
-    assert buffers.stateful([large, nn.Linear(1, 1), small]) == [small]
+    assert modules.stateful([large, nn.Linear(1, 1), small]) == [small]
 
 
 @pytest.mark.parametrize("options", [{"recompute": "full"}, {"compile": True}], ids=str)
