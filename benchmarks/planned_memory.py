@@ -7,8 +7,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks.report import Row, report
 from benchmarks.workloads import qwen_image, qwen_image_batch, qwen_image_lora
 from dtrain_nb import FSDPConfig, init_distributed
-from dtrain_nb.sharding.planner.plan import GIB, USABLE
-from dtrain_nb.sharding.planner.planner import Estimator, PlanRequest
+from dtrain_nb.sharding.planner.planner import GIB, USABLE, Estimator, PlanRequest
 
 
 def llama_8b():

@@ -32,7 +32,7 @@ from ..runtime.collectives import check_same, digest, gather_results
 from ..runtime.errors import ConfigError, check_choice, require
 from ..runtime.internals.patches import Patch, applied_once
 from ..runtime.world import current_world
-from ..sharding.memory.recompute import offload_checkpoint
+from ..sharding.recompute import offload_checkpoint
 
 # %% ../../nbs/api/compat/easy_context.ipynb #dce069bb
 SEQ_ALGOS = (*ALGORITHMS, "usp_attn")

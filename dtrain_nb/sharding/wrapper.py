@@ -26,19 +26,29 @@ from ..models.registry import adapt_to_device, family_of
 from ..runtime.collectives import together
 from ..runtime.devices import is_accelerator
 from ..runtime.errors import ConfigError
-from ..runtime.internals import fsdp_state, fsdp_storage
+from ..runtime.internals import fsdp_state
 from ..runtime.tensors import sum_dtype
 from ..runtime.world import World, init_distributed
-from . import guards, precision
-from .blocks import find_blocks, untied
-from .calls.boundary import Boundary, guard_outputs, install
-from .config import FSDPConfig, config_or_default, get_mesh, mesh_shape
-from .memory import block_forward
-from .memory.fp8 import fp8_layers, require_fp8, use_fp8
-from .memory.quantization import quantize_blocks, require_quantizable
-from .memory.streaming import Streamer, frozen_weights, require_frozen_weights
-from .memory.tiling import find_mlps, tile_mlps
+from . import guards, precision, recompute
+from .calls import Boundary, guard_outputs, install
+from dtrain_nb.sharding.config import (
+    FSDPConfig,
+    config_or_default,
+    find_blocks,
+    get_mesh,
+    mesh_shape,
+    untied,
+)
+from .offload import Streamer, frozen_weights, require_frozen_weights
 from .precision import Fp32Attention, attention_outside, require_sdpa
+from dtrain_nb.sharding.quantization import (
+    fp8_layers,
+    quantize_blocks,
+    require_fp8,
+    require_quantizable,
+    use_fp8,
+)
+from .tiling import find_mlps, tile_mlps
 
 Model = TypeVar("Model", bound=nn.Module)
 Ignored = dict[nn.Parameter, None]  # a set with an order, which broadcasts need
@@ -68,8 +78,8 @@ def _adapt_forwards(
         attention = Fp32Attention()
         for module in blocks + attention_outside(model, blocks) or [model]:
             module.forward = attention.around(module.forward)
-    block_forward.replace_forwards(blocks, config)
-    block_forward.disable_cache_in_training(model)
+    recompute.replace_forwards(blocks, config)
+    recompute.disable_cache_in_training(model)
     return None if config.compile else attention
 
 # %% ../../nbs/api/sharding/wrapper.ipynb #b34aa776
@@ -184,7 +194,7 @@ def shard_unchecked(
     fsdp_state.leave_uncast(groups, {*map(model.get_parameter, uncast), *integers})
     if mesh_shape(config, world)[1] == 1 and config.cpu_offload is not True:
         for group in groups:
-            fsdp_storage.use_frozen_in_place(group, but=streamer.shards if streamer else ())
+            fsdp_state.use_frozen_in_place(group, but=streamer.shards if streamer else ())
     install(Boundary(model, dtype, world, attention, streamer, config.compile))
     vars(model)["fsdp_config"] = config
 

@@ -225,7 +225,7 @@ from ..runtime.errors import ConfigError
 from ..runtime.internals.autograd_graph import divisors
 from ..runtime.tensors import sum_dtype
 from ..runtime.world import current_world
-from ..sharding.calls.accumulation import accumulation, defer_gradient_sync
+from ..sharding.gradients import accumulation, defer_gradient_sync
 from .modules import Model, modules_of
 
 Scalar = torch.Tensor | float

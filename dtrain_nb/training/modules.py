@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..sharding.memory.block_forward import is_replaced
+from ..sharding.recompute import is_replaced
 
 # %% ../../nbs/api/training/modules.ipynb #5ad40ed3
 import warnings

@@ -23,7 +23,7 @@ from ..models.registry import family_of
 from ..runtime import events
 from ..runtime.tensors import tensors_in
 from ..runtime.world import current_world
-from ..sharding.calls.accumulation import settle_gradients
+from ..sharding.gradients import settle_gradients
 from .accumulation import LossFn, StepSums, accumulate, require_count
 from .modules import Model, modules_of
 from .run_state import Progress

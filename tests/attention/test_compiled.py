@@ -12,7 +12,7 @@ from tests import tiny
 from tests.attention.integrations.test_causal_lm import rows, stock_loss
 from tests.attention.integrations.test_diffusion import ODD, loss_of
 from tests.attention.models import shard, step_error
-from tests.sharding.memory.common import without_code_generation
+from tests.sharding.common import without_code_generation
 
 
 def compiled_step(name, algo):

@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from dtrain_nb import compat
-from dtrain_nb.sharding.memory import offload
+from dtrain_nb.sharding import offload
 from tests import tiny
 from tests.attention.models import gradients, refused, relative, shard, step_error
 from tests.attention.reference import SPLITTING, failures

@@ -14,7 +14,7 @@ import dtrain_nb as dt
 from dtrain_nb.models.family import Family, unwrap
 from dtrain_nb.models.registry import adapt_to_device, family_of, pipeline_family
 from tests import tiny, tiny_pipelines
-from tests.sharding.memory.common import without_code_generation
+from tests.sharding.common import without_code_generation
 
 NPU = type("Device", (), {"type": "npu"})
 BLOCKS = {

@@ -5,11 +5,10 @@ import torch
 from safetensors.torch import load_file
 
 import dtrain_nb as dt
-from dtrain_nb.sharding.calls.accumulation import accumulation
+from dtrain_nb.sharding.gradients import accumulation
 from tests import tiny
 from tests.npu.test_training import loss_of, on_npu
-from tests.sharding.common import fp32
-from tests.sharding.memory.common import lora_for
+from tests.sharding.common import fp32, lora_for
 
 
 def test_a_streamed_8_bit_run_resumes_exports_and_follows_the_cpus(npus, pools, tmp_path):

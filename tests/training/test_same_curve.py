@@ -17,7 +17,7 @@ from dtrain_nb import (
     make_loader,
 )
 from tests import tiny
-from tests.sharding.calls.test_accumulation import Collectives
+from tests.sharding.test_accumulation import Collectives
 from tests.training import toy
 
 

@@ -8,16 +8,17 @@ __all__ = ['parameter_groups', 'shards_in', 'managed_parameters', 'is_managed', 
            'show_shards', 'show_copies_when_needed', 'replaced_parameter', 'before_reduction', 'reduce_in_order',
            'fill_unused', 'forward_order', 'after_backward', 'reductions', 'set_reductions', 'awaits_all_reduce',
            'empty_backward', 'drop_gradients', 'in_forward', 'gradient_counts', 'in_backward', 'clear_gradients',
-           'reset_step']
+           'reset_step', 'flat_shards', 'store_in', 'around_all_gather', 'reading_from', 'use_frozen_in_place']
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9be0f251
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..devices import synchronize
@@ -329,3 +330,77 @@ def reset_step(model: nn.Module | None, drop_gradients: bool = True) -> bool:
         _reset_fsdp(state)
     dropped = [_drop_fsdp_gradients(state) for state in states] if drop_gradients else []
     return any(dropped)
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #636e5b50
+def flat_shards(group: Any) -> dict[nn.Parameter, Tensor]:
+    """The flat, padded data of each shard of `group`."""
+    return {entry.sharded_param: entry._sharded_param_data for entry in group.fsdp_params}
+
+
+def store_in(group: Any, places: Mapping[nn.Parameter, Tensor]) -> None:
+    """Make each flat tensor of `places` the data of its shard, which stays the same object."""
+    for entry in group.fsdp_params:
+        if (flat := places.get(entry.sharded_param)) is not None:
+            local = flat[: entry.sharded_size.numel()].view(entry.sharded_size)
+            moved = nn.Parameter(entry.to_sharded_dtensor(local), requires_grad=False)
+            torch.utils.swap_tensors(entry.sharded_param, moved)
+            entry._sharded_param_data = flat
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #c20331df
+def around_all_gather(group: Any, context: Callable[[bool], AbstractContextManager[None]]) -> None:
+    """Start each all-gather of `group` in `context(False)`, and end it in `context(True)`."""
+
+    def run(half: Callable[..., None], ends: bool, *args: Any) -> None:
+        if group.is_unsharded:
+            return half(*args)
+        with context(ends):
+            return half(*args)
+
+    group.unshard = partial(run, group.unshard, False)
+    group.wait_for_unshard = partial(run, group.wait_for_unshard, True)
+
+
+@contextmanager
+def reading_from(group: Any, copies: Mapping[nn.Parameter, Tensor], ready: Any) -> Iterator[None]:
+    """Have `group` all-gather these `copies` of its flat shards, after the event `ready`."""
+    if ready is not None:
+        group.comm_ctx.get_all_gather_streams(False, group._training_state)[0].wait_event(ready)
+    own = flat_shards(group)
+    try:
+        _set_flat_shards(group, {**own, **copies})
+        yield
+    finally:
+        _set_flat_shards(group, own)
+
+
+def _set_flat_shards(group: Any, flats: Mapping[nn.Parameter, Tensor]) -> None:
+    for entry in group.fsdp_params:
+        entry._sharded_param_data = flats[entry.sharded_param]
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #c667e5a5
+def _gather_in_place(entry: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    flat = entry._sharded_param_data
+    as_stored = entry.param_dtype is None and flat.untyped_storage().size() == flat.nbytes
+    if as_stored and not entry.all_gather_outputs and not entry.sharded_param.requires_grad:
+        entry.all_gather_outputs, entry.free_unsharded_param = [flat], lambda: None
+    stock(*args, **kwargs)
+
+
+def _follow_shard(entry: Any, stock: Callable[[], None]) -> None:
+    """If the shard has moved, as by `model.cpu()`, let go of its old memory."""
+    stock()
+    storage = entry._sharded_param_data.untyped_storage()
+    in_place = "free_unsharded_param" in vars(entry)
+    if in_place and entry.all_gather_outputs[0].untyped_storage() is not storage:
+        entry.all_gather_outputs = []
+        del entry.free_unsharded_param, entry._unsharded_param
+
+
+def use_frozen_in_place(group: Any, but: Collection[nn.Parameter] = ()) -> None:
+    """Let a `group` with one shard compute on its frozen weights where they are stored."""
+    for entry in group.fsdp_params:
+        if entry.sharded_param not in but:
+            entry.reset_sharded_param = partial(_follow_shard, entry, entry.reset_sharded_param)
+            entry.init_all_gather_outputs = partial(
+                _gather_in_place, entry, entry.init_all_gather_outputs
+            )

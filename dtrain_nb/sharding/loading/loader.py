@@ -25,9 +25,8 @@ from ...runtime.tensors import local_part
 from ...runtime.world import World, init_distributed
 from ..config import FSDPConfig, config_or_default
 from . import meta_model
-from .matching import match_tensors
-from .weights import Source, Weights, weight_files
-from ..memory.streaming import to_empty
+from .weights import Source, Weights, match_tensors, weight_files
+from ..offload import to_empty
 from ..precision import HALF, fp32_parameter_names
 from ..wrapper import shard
 

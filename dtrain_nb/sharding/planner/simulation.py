@@ -30,10 +30,9 @@ from ...models.registry import family_of
 from ...runtime.errors import ConfigError
 from ...runtime.tensors import local_part, map_tensors, tensors_in
 from ...runtime.world import World
-from ..blocks import find_blocks
-from ..config import FSDPConfig, get_mesh, mesh_shape
+from ..config import FSDPConfig, find_blocks, get_mesh, mesh_shape
 from ..loading.meta_model import replace_parameters
-from ..memory.offload import offloaded_tensors
+from ..offload import offloaded_tensors
 from ..wrapper import shard_unchecked
 
 # %% ../../../nbs/api/sharding/planner/simulation.ipynb #f583e24c

@@ -9,12 +9,18 @@ from torch import nn
 
 from dtrain_nb import ConfigError, FSDPConfig, fsdp_wrapper, init_distributed, plan_memory
 from dtrain_nb.sharding.planner import planner
-from dtrain_nb.sharding.planner.plan import GIB, USABLE, MemoryPlan, Setting
-from dtrain_nb.sharding.planner.planner import Estimator, PlanRequest, estimate
+from dtrain_nb.sharding.planner.planner import (
+    GIB,
+    USABLE,
+    Estimator,
+    MemoryPlan,
+    PlanRequest,
+    Setting,
+    estimate,
+)
 from dtrain_nb.sharding.planner.simulation import shorten, simulate
 from tests import tiny
-from tests.sharding.common import Homemade, homemade_inputs, loss_of
-from tests.sharding.memory.common import allocated
+from tests.sharding.common import Homemade, allocated, homemade_inputs, loss_of
 
 
 def allocator_peak(config, batch):
