@@ -15,7 +15,7 @@ from benchmarks.report import Row, report
 from benchmarks.workloads import median_seconds, need_gpu
 from dtrain_nb import FSDPConfig, causal_lm_loss, fsdp_wrapper, init_distributed, launch
 from dtrain_nb.runtime.devices import memory_peak
-from dtrain_nb.runtime.host_copies import upload
+from dtrain_nb.runtime.tensors import upload
 
 LLAMA_8B = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}

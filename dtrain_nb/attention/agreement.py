@@ -23,8 +23,8 @@ from ..runtime.collectives import check_same, digest
 from ..runtime.devices import device_module, host_buffer, is_accelerator
 from ..runtime.errors import ConfigError
 from ..runtime.events import after_cell, after_recovery
-from ..runtime.host_copies import upload
-from ..runtime.tensors import tensors_in
+from ..runtime.internals.torch_state import tensors_in
+from ..runtime.tensors import upload
 from ..runtime.world import current_world
 
 # %% ../../nbs/api/attention/agreement.ipynb #664f7dbf

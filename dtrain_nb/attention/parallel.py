@@ -20,12 +20,11 @@ from .integrations.lm_batches import ROW_KEYS, TOKEN_KEYS, Rows
 from .integrations.lm_limits import refuse
 from .layout import Layout
 from ..models.causal_lm import IGNORED
-from ..models.family import stock_names, unwrap
-from ..models.peft_methods import needs_whole_rows
 from ..models.registry import adapt_to_device, families, family_of
+from ..models.wrappers import needs_whole_rows, stock_names, unwrap
 from ..runtime.devices import is_accelerator
 from ..runtime.errors import ConfigError
-from ..runtime.host_copies import on_host
+from ..runtime.tensors import on_host
 from ..runtime.world import current_world, launched_world
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -69,9 +69,9 @@ from dtrain_nb.runtime.errors import (
     CheckpointError,
     ConfigError,
     check_choice,
+    local_path,
     whole_number,
 )
-from ..runtime.paths import local_path
 from ..runtime.world import World, current_world, is_distributed_training
 
 # %% ../../nbs/api/checkpoint/checkpointer.ipynb #6bd476fe

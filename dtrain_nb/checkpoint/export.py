@@ -29,8 +29,7 @@ from .store.names import module_state, some
 from .store.tensors import check_storable
 from ..models.weights.lazy import LazyTensor
 from ..runtime.collectives import together
-from ..runtime.errors import ConfigError
-from ..runtime.paths import local_path
+from ..runtime.errors import ConfigError, local_path
 from ..runtime.tensors import whole_tensor
 from ..runtime.world import current_world
 

@@ -15,8 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..runtime.errors import CheckpointError, ConfigError, require
-from ..runtime.paths import local_path
+from ..runtime.errors import CheckpointError, ConfigError, local_path, require
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #7a11c6c6
 def _is_one(path: Path) -> bool:

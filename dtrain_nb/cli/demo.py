@@ -14,8 +14,7 @@ from typing import Any
 
 import dtrain_nb
 from ..pool.transport.listener import private_folder
-from ..runtime.errors import ConfigError, DtrainError, require
-from ..runtime.paths import local_path
+from ..runtime.errors import ConfigError, DtrainError, local_path, require
 
 # %% ../../nbs/api/cli/demo.ipynb #4f3056f9
 def quickstart_path() -> Path:

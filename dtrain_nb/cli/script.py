@@ -22,8 +22,7 @@ from .effects import Effects, Program, with_same_values
 from .preamble import add_checksum, is_unedited, preamble
 from ..pool.namespace.names import names_in, root_and_path
 from ..pool.namespace.needs import PREDEFINED
-from ..runtime.errors import ConfigError
-from ..runtime.paths import local_path
+from ..runtime.errors import ConfigError, local_path
 
 # %% ../../nbs/api/cli/script.ipynb #86814e91
 _MUTATORS = {"append", "extend", "insert", "update", "add", "pop", "remove", "clear", "sort"}

@@ -37,7 +37,7 @@ from dtrain_nb.runtime.collectives import (
     warn,
 )
 from ..runtime.errors import CheckedAttributes, ConfigError, DtrainError, whole_number
-from ..runtime.host_copies import upload
+from ..runtime.tensors import upload
 from ..runtime.world import launched_world
 
 if TYPE_CHECKING:

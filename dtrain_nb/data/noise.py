@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from ..runtime.devices import host_buffer
 from ..runtime.errors import ConfigError
-from ..runtime.host_copies import upload
+from ..runtime.tensors import upload
 
 # %% ../../nbs/api/data/noise.ipynb #226f572f
 def _stream_keys(batch: Mapping[str, Any], stream: str) -> list[int]:

@@ -28,8 +28,7 @@ from .sinks import Entry, JsonlFile, ProgressBar, Sink, Tracker, check_tracker
 from .values import LoggedValues, Sample, Video
 from ..runtime import events
 from ..runtime.devices import memory_in_use, memory_peak, memory_total
-from ..runtime.errors import ConfigError
-from ..runtime.paths import local_path
+from ..runtime.errors import ConfigError, local_path
 from ..runtime.world import current_world
 
 # %% ../../nbs/api/metrics/logger.ipynb #beb73380

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .causal_lm import IGNORED, labels_of
 from ..runtime.errors import ConfigError
-from ..runtime.host_copies import on_host
+from ..runtime.tensors import on_host
 
 # %% ../../nbs/api/models/batch_keys.ipynb #aa47cf1f
 _OWN_LOSS = "Write a loss_fn that uses it"

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .family import Family, stock_names, unwrap
+from .family import Family
+from .wrappers import stock_names, unwrap
 
 IGNORED = -100
 

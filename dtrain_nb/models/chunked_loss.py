@@ -19,9 +19,8 @@ from torch.autograd.function import once_differentiable
 from .causal_lm import IGNORED, overriding
 from ..runtime.devices import is_accelerator, is_nvidia
 from ..runtime.errors import ConfigError
-from ..runtime.host_copies import on_host, upload
 from ..runtime.internals.saved_tensors import is_discarding
-from ..runtime.tensors import sum_dtype
+from ..runtime.tensors import on_host, sum_dtype, upload
 
 # %% ../../nbs/api/models/chunked_loss.ipynb #c9c0be56
 class LogitTransform(NamedTuple):

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from .diffusion import DiffusionFamily
-from .family import Family, unwrap
+from .family import Family
 from .pipelines import is_pipeline
+from .wrappers import unwrap
 from ..runtime.errors import ConfigError
 
 # %% ../../nbs/api/models/registry.ipynb #096ab5e7

@@ -17,18 +17,20 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-import xxhash
 
 from .errors import CheckpointError, ConfigError, DtrainError, RankError
+from .hashing import Hasher64
+from .mesh import current_mesh
 
 T = TypeVar("T")
 
 # %% ../../nbs/api/runtime/collectives.ipynb #ad5dc507
 def gather_objects(value: T) -> list[T]:
     """All-gather a small `value`, in rank order. It works without a process group too."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    size = current_mesh().size
+    if size == 1:
         return [value]
-    values: list[Any] = [None] * dist.get_world_size()
+    values: list[Any] = [None] * size
     dist.all_gather_object(values, value)
     return values
 
@@ -36,7 +38,7 @@ def gather_objects(value: T) -> list[T]:
 def from_first_rank(value: T) -> T:
     """Rank 0's `value`, which may be large. A collective."""
     box = [value]
-    if dist.is_initialized() and dist.get_world_size() > 1:
+    if current_mesh().size > 1:
         dist.broadcast_object_list(box, 0)
     return box[0]
 
@@ -47,9 +49,12 @@ def together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        kind = next((k for k in (ConfigError, CheckpointError) if isinstance(error, k)), None)
-        text = str(error) if kind else f"{type(error).__name__}: {error}"
-        gather_objects((kind, text))
+        if isinstance(error, ConfigError):
+            gather_objects((ConfigError, str(error)))
+        elif isinstance(error, CheckpointError):
+            gather_objects((CheckpointError, str(error)))
+        else:
+            gather_objects((None, f"{type(error).__name__}: {error}"))
         raise
     reports: list[Any] = gather_objects(None)
     for rank, report in enumerate(reports):
@@ -80,14 +85,16 @@ def digest(value: Any) -> bytes:
     """A hash of the tensors and plain values in `value`. Other objects don't count."""
     if isinstance(value, torch.Tensor):
         data = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-        text = f"{value.shape}{xxhash.xxh3_64_hexdigest(data.view(torch.uint8).numpy().data)}"
+        text = f"{value.shape}{Hasher64(data.view(torch.uint8).numpy().data).hexdigest()}"
     elif isinstance(value, Mapping):
         text = str(sorted((str(key), digest(item)) for key, item in value.items()))
     elif isinstance(value, list | tuple):
         text = str([digest(item) for item in value])
+    elif isinstance(value, int | float | str | bytes | PurePath):
+        text = repr(value)
     else:
-        text = repr(value) if isinstance(value, int | float | str | bytes | PurePath) else ""
-    return xxhash.xxh3_64_digest(text.encode(errors="backslashreplace"))
+        text = ""
+    return Hasher64(text.encode(errors="backslashreplace")).digest()
 
 
 def digests(values: Mapping[str, Any]) -> dict[str, bytes]:
@@ -105,17 +112,21 @@ def check_same(
     error: type[DtrainError] = ConfigError,
 ) -> None:
     """Raise unless the ranks' `reports` are the same: all, or each run of `among` neighbours."""
-    for at, theirs in enumerate(reports):
-        ours = reports[leader := at - at % (among or len(reports))]
-        names = {**theirs, **ours}
-        pairs = {name: (ours.get(name, "absent"), theirs.get(name, "absent")) for name in names}
-        differences = [
-            name if bytes in map(type, pair) else f"{name} ({pair[0]} and {pair[1]})"
-            for name, pair in pairs.items()
-            if not same(*pair)
-        ]
+    group_size = among or len(reports)
+    for index, theirs in enumerate(reports):
+        leader = index - index % group_size
+        ours = reports[leader]
+        differences = []
+        for name in {**theirs, **ours}:
+            first, second = ours.get(name, "absent"), theirs.get(name, "absent")
+            if same(first, second):
+                continue
+            if isinstance(first, bytes) or isinstance(second, bytes):  # a digest says nothing
+                differences.append(name)
+            else:
+                differences.append(f"{name} ({first} and {second})")
         if differences:
-            ranks = f"Ranks {first_rank + leader} and {first_rank + at}"
+            ranks = f"Ranks {first_rank + leader} and {first_rank + index}"
             raise error(f"{ranks} differ in {', '.join(differences[:3])}. {advice}")
 
 
@@ -126,12 +137,12 @@ def require_same(values: Mapping[str, Any], advice: str, **options: Any) -> None
 # %% ../../nbs/api/runtime/collectives.ipynb #81339693
 def say(message: str) -> None:
     """Print `message` on rank 0."""
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if current_mesh().rank == 0:
         codec = sys.stdout.encoding or "utf-8"  # a file's name may not fit the terminal's
         print(message.encode(codec, "backslashreplace").decode(codec), flush=True)
 
 
 def warn(message: str, source: str = "dtrain_nb") -> None:
     """Give a `UserWarning` on rank 0, even if the same one was given before."""
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if current_mesh().rank == 0:
         warnings.warn_explicit(message, UserWarning, source, 0, source)

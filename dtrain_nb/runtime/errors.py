@@ -4,13 +4,16 @@
 
 # %% auto #0
 __all__ = ['DtrainError', 'ConfigError', 'CheckpointError', 'RankError', 'check_choice', 'whole_number', 'CheckedAttributes',
-           'require']
+           'require', 'local_path']
 
 # %% ../../nbs/api/runtime/errors.ipynb #20dce35a
+import os
+import re
 from collections.abc import Collection
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
+from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -104,3 +107,16 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
             raise
         package = package or top
         raise ConfigError(f"{purpose} needs {package}: pip install {package}") from None
+
+# %% ../../nbs/api/runtime/errors.ipynb #fac7d9da
+def local_path(option: str, value: Any) -> Path:
+    """`value` with its `~` expanded, or a `ConfigError` that names `option`."""
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"{option}={value!r:.200} must be the path of a folder.")
+    # Not os.fspath: a cloud library's path answers that with its local cache.
+    if re.search(r"://|^[A-Za-z][A-Za-z0-9+]+:/", str(value)):
+        raise ConfigError(
+            f"{option}={str(value)!r} is a URL, not a local path. Mount the storage and give its "
+            "path, or use a local folder and copy it."
+        )
+    return Path(os.path.expanduser(value))

@@ -24,13 +24,14 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..models.causal_lm import overriding
-from ..models.family import stock_names, unwrap
 from ..models.registry import family_of
+from ..models.wrappers import stock_names, unwrap
 from ..runtime.devices import synchronize
 from ..runtime.errors import ConfigError
 from ..runtime.events import after_cell, after_recovery
 from ..runtime.internals import fsdp_state
-from ..runtime.tensors import is_split, map_tensors, tensors_in
+from ..runtime.internals.torch_state import map_tensors, tensors_in
+from ..runtime.tensors import is_split
 from ..runtime.world import World
 from . import guards
 from .compilation import as_in_training

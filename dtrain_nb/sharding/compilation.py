@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, Unsupported, UserError
 
-from ..models.family import unwrap
+from ..models.wrappers import unwrap
 from ..runtime.internals.saved_tensors import discarding
-from ..runtime.tensors import map_tensors, outside_mode
+from ..runtime.internals.torch_state import map_tensors, outside_mode
 from .precision import MixedOperands
 
 # %% ../../nbs/api/sharding/compilation.ipynb #0cb6e486

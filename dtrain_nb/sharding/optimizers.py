@@ -20,7 +20,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..runtime.errors import ConfigError
-from ..runtime.tensors import handle_item, is_split, local_part, shard_like, whole_tensor
+from ..runtime.internals.torch_state import handle_item
+from ..runtime.tensors import is_split, local_part, shard_like, whole_tensor
 
 # %% ../../nbs/api/sharding/optimizers.ipynb #01803a57
 NEED_FULL_TENSORS = ("Adafactor", "Muon", "Rprop", "Prodigy", "DAdapt")

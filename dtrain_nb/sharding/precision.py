@@ -25,7 +25,7 @@ from ..models.registry import family_of
 from ..runtime.devices import supports_bf16
 from ..runtime.errors import ConfigError
 from ..runtime.events import after_recovery, attention_operators
-from ..runtime.tensors import map_tensors, tensors_in
+from ..runtime.internals.torch_state import map_tensors, tensors_in
 from .config import FSDPConfig
 
 # %% ../../nbs/api/sharding/precision.ipynb #7f7b9060

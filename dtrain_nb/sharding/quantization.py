@@ -17,7 +17,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.family import stock_names
 from dtrain_nb.models.quantized import (
     Quantized,
     input_for,
@@ -26,6 +25,7 @@ from dtrain_nb.models.quantized import (
     quantize_layer,
     quantized_layers,
 )
+from ..models.wrappers import stock_names
 from ..runtime.devices import device_module, is_nvidia
 from ..runtime.errors import ConfigError
 from .config import FSDPConfig, base_modules, find_blocks

@@ -27,7 +27,7 @@ from torch.utils.checkpoint import (
 from ..runtime.errors import ConfigError
 from ..runtime.events import attention_operators
 from ..runtime.internals.saved_tensors import is_discarding
-from ..runtime.tensors import function_modes
+from ..runtime.internals.torch_state import function_modes
 from .compilation import Compiled
 from .config import FSDPConfig
 from .offload import offloaded

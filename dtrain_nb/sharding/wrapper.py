@@ -21,8 +21,8 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from ..models.causal_lm import conditional_modules
-from ..models.peft_methods import adapter_parameters
 from ..models.registry import adapt_to_device, family_of
+from ..models.wrappers import adapter_parameters
 from ..runtime.collectives import together
 from ..runtime.devices import is_accelerator
 from ..runtime.errors import ConfigError

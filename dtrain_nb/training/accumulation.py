@@ -22,8 +22,8 @@ from torch import Tensor
 from ..models.causal_lm import IGNORED, overriding
 from ..runtime.collectives import gather_objects
 from ..runtime.errors import ConfigError
-from ..runtime.host_copies import on_host
 from ..runtime.internals.autograd_graph import divisors
+from ..runtime.tensors import on_host
 
 # %% ../../nbs/api/training/accumulation.ipynb #d43a8ccd
 _COPIES = ("View", "Clone", "ToCopy", "Alias", "Mean", "NanToNum")  # these keep a scalar's value

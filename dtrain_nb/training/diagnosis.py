@@ -19,7 +19,8 @@ from ..checkpoint.save.snapshot import restore_rng_state
 from ..checkpoint.store.names import some
 from ..data.loader import Batch, Loader
 from ..runtime.collectives import gather_objects
-from ..runtime.tensors import local_part, tensors_in
+from ..runtime.internals.torch_state import tensors_in
+from ..runtime.tensors import local_part
 from ..runtime.world import current_world
 from .accumulation import LossFn, accumulate
 from .modules import Model, generators_kept, modules_of, named_modules

@@ -29,8 +29,8 @@ from torch.distributed.fsdp import FSDPModule
 from ..checkpoint.save.snapshot import restore_rng_state, rng_state
 from ..checkpoint.store.names import named_parameters, some
 from ..models.family import eval_mode
+from ..models.wrappers import require_in_step
 from ..runtime.errors import ConfigError
-from ..runtime.grad_sync import require_in_step
 from ..runtime.internals.fsdp_state import reset_step
 from ..runtime.world import current_world
 

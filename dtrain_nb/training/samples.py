@@ -29,11 +29,11 @@ from ..data.work_sharing import map_over_ranks
 from ..metrics.logger import log
 from ..metrics.values import MAX_IMAGES, Sample, Video
 from ..models.diffusion import DiffusionFamily
-from ..models.family import unwrap
 from ..models.registry import family_of, pipeline_family
+from ..models.wrappers import unwrap
 from ..runtime.collectives import digests, gather_objects, require_same, together
 from ..runtime.errors import ConfigError, check_choice, whole_number
-from ..runtime.tensors import map_tensors
+from ..runtime.internals.torch_state import map_tensors
 from ..runtime.world import current_world, launched_world
 from .modules import Model, evaluating, generators_kept, modules_of
 from .trainer import Trainer

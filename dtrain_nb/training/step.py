@@ -18,10 +18,10 @@ from ..attention.parallel import SequenceParallel
 from ..checkpoint.save.writer import wait_for_copies
 from ..data.loader import Batch, Loader
 from ..models.diffusion import DiffusionFamily
-from ..models.family import unwrap
 from ..models.registry import family_of
+from ..models.wrappers import unwrap
 from ..runtime import events
-from ..runtime.tensors import tensors_in
+from ..runtime.internals.torch_state import tensors_in
 from ..runtime.world import current_world
 from ..sharding.gradients import settle_gradients
 from .accumulation import LossFn, StepSums, accumulate, require_count

@@ -36,9 +36,9 @@ from dtrain_nb.runtime.errors import (
     ConfigError,
     DtrainError,
     check_choice,
+    local_path,
     whole_number,
 )
-from ..runtime.paths import local_path
 from ..runtime.world import current_world
 from ..sharding.optimizers import require_supported
 from .accumulation import LossFn, mean_metrics

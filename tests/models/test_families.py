@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dtrain_nb as dt
-from dtrain_nb.models.family import Family, unwrap
+from dtrain_nb.models.family import Family
 from dtrain_nb.models.registry import adapt_to_device, family_of, pipeline_family
+from dtrain_nb.models.wrappers import unwrap
 from tests import tiny, tiny_pipelines
 from tests.sharding.common import without_code_generation
 

@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from dtrain_nb import ConfigError, flow_matching_loss
-from dtrain_nb.models.family import unwrap
+from dtrain_nb.models.wrappers import unwrap
 from tests import tiny, tiny_pipelines
 from tests.models.conformance import recorded
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from dtrain_nb import ConfigError, FSDPConfig, fsdp_wrapper, init_distributed
+from dtrain_nb.models.wrappers import require_in_step
 from dtrain_nb.runtime import events
-from dtrain_nb.runtime.grad_sync import require_in_step
 from tests import tiny
 from tests.sharding.common import (
     BATCH,

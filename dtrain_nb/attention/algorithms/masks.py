@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.varlen import Varlen
-from ...runtime.host_copies import upload
+from ...runtime.tensors import upload
 
 Array = NDArray[Any]
 

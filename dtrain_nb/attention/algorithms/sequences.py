@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .masks import Array, Block, RangeMask
 from ..kernels.varlen import Varlen
-from ...runtime.host_copies import upload
+from ...runtime.tensors import upload
 
 # %% ../../../nbs/api/attention/algorithms/sequences.ipynb #f7c95025
 def _sequence_edges(first: Array, stop: Array) -> Array:

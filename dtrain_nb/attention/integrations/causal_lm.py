@@ -25,9 +25,8 @@ from dtrain_nb.attention.integrations.lm_limits import (
 from .patching import Wrapper
 from ...models.causal_lm import overriding
 from ...models.chunked_loss import HeadLoss
-from ...models.peft_methods import needs_whole_rows
+from ...models.wrappers import needs_whole_rows, require_in_step
 from ...runtime.errors import ConfigError, require
-from ...runtime.grad_sync import require_in_step
 
 # %% ../../../nbs/api/attention/integrations/causal_lm.ipynb #c7f16b06
 IMPLEMENTATION = "dtrain_nb_split"

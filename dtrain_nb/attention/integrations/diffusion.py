@@ -26,9 +26,9 @@ from .lm_limits import check_attention, refuse
 from .patching import Patches, Wrapper
 from ..layout import Layout
 from ...models.splitting import Cut, SideAttention, SplitPlan
+from ...models.wrappers import require_in_step
 from ...runtime.errors import ConfigError
-from ...runtime.grad_sync import require_in_step
-from ...runtime.host_copies import on_host
+from ...runtime.tensors import on_host
 
 # %% ../../../nbs/api/attention/integrations/diffusion.ipynb #31cb904f
 def _masks_keys(mask: Tensor) -> bool:

@@ -18,7 +18,7 @@ from ..layout import Layout
 from ...models.batch_keys import language_rows, real_tokens
 from ...models.causal_lm import IGNORED
 from ...runtime.errors import ConfigError
-from ...runtime.host_copies import upload
+from ...runtime.tensors import upload
 
 # %% ../../../nbs/api/attention/integrations/lm_batches.ipynb #b261941d
 class Shard:

@@ -19,8 +19,8 @@ from .lm_batches import Shard
 from .lm_limits import NAMES
 from ..layout import Layout
 from ...runtime.errors import ConfigError
-from ...runtime.host_copies import upload
 from ...runtime.internals.fsdp_state import after_backward
+from ...runtime.tensors import upload
 
 # %% ../../../nbs/api/attention/integrations/packing.ipynb #0cf12ee4
 class RowMask:

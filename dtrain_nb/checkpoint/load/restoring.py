@@ -21,7 +21,7 @@ from ..save.snapshot import saved_as_trainable, state_of
 from ..store.names import clean_name, module_state, some, unwrap_model
 from ..store.tensors import DTYPES, spec_of
 from ..store.values import Encoder, decode
-from ...models.peft_methods import adapter_parameters
+from ...models.wrappers import adapter_parameters
 from ...runtime.errors import CheckpointError
 from ...runtime.tensors import local_part
 

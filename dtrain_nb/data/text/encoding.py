@@ -26,8 +26,7 @@ from .report import Report
 from .sources import Row, read_rows
 from ..work_sharing import wait_for_entries
 from ...runtime.collectives import check_same, digest, gather_results, say, together
-from ...runtime.errors import ConfigError, check_choice, whole_number
-from ...runtime.paths import local_path
+from ...runtime.errors import ConfigError, check_choice, local_path, whole_number
 from ...runtime.world import current_world, launched_world
 
 # %% ../../../nbs/api/data/text/encoding.ipynb #a6028131

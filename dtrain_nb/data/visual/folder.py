@@ -19,8 +19,7 @@ from .captions import read_captions
 from .images import is_image
 from .pairs import labelled_role, pair_files
 from .videos import is_video
-from ...runtime.errors import ConfigError
-from ...runtime.paths import local_path
+from ...runtime.errors import ConfigError, local_path
 
 PathLike = str | os.PathLike[str]
 

@@ -21,9 +21,9 @@ from dtrain_nb.models.diffusion import (
     sources_of,
     unpack_target,
 )
-from ..family import config_of
 from ..pipelines import is_pipeline
 from ..splitting import Cut, SplitPlan
+from ..wrappers import config_of
 
 # %% ../../../nbs/api/models/families/flux.ipynb #88780a62
 class Flux(DiffusionFamily):

@@ -25,9 +25,9 @@ from dtrain_nb.models.diffusion import (
     unpack_target,
 )
 from .flux import Flux
-from ..family import config_of
 from ..pipelines import call_default, count_chat_tokens, is_pipeline, standardized
 from ..splitting import Cut, SplitPlan
+from ..wrappers import config_of
 
 # %% ../../../nbs/api/models/families/flux2.ipynb #054807d7
 class Flux2(DiffusionFamily):

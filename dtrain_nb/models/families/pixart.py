@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..diffusion import DiffusionFamily, Tensors
-from ..family import unwrap
 from ..splitting import Cut, SplitPlan
+from ..wrappers import unwrap
 from ...runtime.errors import ConfigError
-from ...runtime.host_copies import upload
+from ...runtime.tensors import upload
 
 # %% ../../../nbs/api/models/families/pixart.ipynb #e42552a3
 def _size_conditions(latents: torch.Tensor) -> Tensors:

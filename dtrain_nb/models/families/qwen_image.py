@@ -25,10 +25,10 @@ from dtrain_nb.models.diffusion import (
     sources_of,
     unpack_target,
 )
-from ..family import unwrap
 from ..pipelines import count_tokens, is_pipeline, standardized
 from ..splitting import Cut, SplitPlan
-from ...runtime.host_copies import on_host
+from ..wrappers import unwrap
+from ...runtime.tensors import on_host
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #1ef2cfa0
 _EDIT, _EDIT_PLUS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"

@@ -17,9 +17,9 @@ from torch import nn
 
 from ..diffusion import DiffusionFamily, Tensors
 from .wan_experts import expert_range, note_experts
-from ..family import config_of
 from ..pipelines import call_default, is_pipeline, standardized
 from ..splitting import Cut, SplitPlan
+from ..wrappers import config_of
 from ...runtime.errors import ConfigError, require
 
 # %% ../../../nbs/api/models/families/wan.ipynb #7bb9de1c

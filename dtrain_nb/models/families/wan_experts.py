@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..family import unwrap
+from ..wrappers import unwrap
 from ...runtime.errors import ConfigError
 
 # %% ../../../nbs/api/models/families/wan_experts.ipynb #d03c215f

@@ -16,7 +16,7 @@ from ..diffusion import DiffusionFamily, Tensors
 from ..pipelines import count_chat_tokens
 from ..splitting import Cut, SideAttention, SplitPlan
 from ...runtime.errors import ConfigError
-from ...runtime.host_copies import on_host, upload
+from ...runtime.tensors import on_host, upload
 
 # %% ../../../nbs/api/models/families/z_image.ipynb #b0538da1
 def _captions(conditions: Tensors) -> list[torch.Tensor]:

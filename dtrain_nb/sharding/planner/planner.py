@@ -34,8 +34,8 @@ from torch import nn
 
 from ...runtime.environment import VISIBLE_DEVICES
 from ...runtime.errors import ConfigError, DtrainError, whole_number
+from ...runtime.internals.torch_state import tensors_in
 from ...runtime.tables import html_table, text_table
-from ...runtime.tensors import tensors_in
 from ...runtime.world import World
 from ..config import RECOMPUTE_MODES, FSDPConfig, config_or_default, mesh_shape
 from ..gradients import keeps_whole_gradients

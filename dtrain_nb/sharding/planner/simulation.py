@@ -25,10 +25,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...models.causal_lm import overriding
 from ...models.chunked_loss import CHUNK_LOGITS, summed_loss
-from ...models.family import unwrap
 from ...models.registry import family_of
+from ...models.wrappers import unwrap
 from ...runtime.errors import ConfigError
-from ...runtime.tensors import local_part, map_tensors, tensors_in
+from ...runtime.internals.torch_state import map_tensors, tensors_in
+from ...runtime.tensors import local_part
 from ...runtime.world import World
 from ..config import FSDPConfig, find_blocks, get_mesh, mesh_shape
 from ..loading.meta_model import replace_parameters

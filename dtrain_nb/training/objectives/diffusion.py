@@ -16,7 +16,7 @@ from torch import nn
 from ...data.noise import sample_rand, sample_randn
 from ...models.diffusion import DiffusionFamily
 from ...runtime.errors import ConfigError, check_choice
-from ...runtime.host_copies import upload
+from ...runtime.tensors import upload
 from dtrain_nb.training.objectives.noise_schedules import (
     DDPMCoefficients,
     checked_range,
@@ -34,10 +34,9 @@ from itertools import chain
 
 from ...models.batch_keys import check_diffusion_keys
 from ...models.diffusion import Tensors
-from ...models.family import unwrap
 from ...models.registry import families, family_of
-from ...runtime.host_copies import on_host
-from ...runtime.tensors import sum_dtype
+from ...models.wrappers import unwrap
+from ...runtime.tensors import on_host, sum_dtype
 
 Batch = Mapping[str, Any]
 

@@ -28,10 +28,15 @@ from dtrain_nb.models.causal_lm import (
     packing_obstacle,
 )
 from ...models.chunked_loss import HeadLoss, summed_loss
-from ...models.family import stock_names, unwrap
-from ...models.peft_methods import adapters, needs_whole_rows, prepends_tokens
+from dtrain_nb.models.wrappers import (
+    adapters,
+    needs_whole_rows,
+    prepends_tokens,
+    stock_names,
+    unwrap,
+)
 from ...runtime.errors import ConfigError
-from ...runtime.host_copies import on_host, upload
+from ...runtime.tensors import on_host, upload
 from .diffusion import Batch, require_keys
 
 # %% ../../../nbs/api/training/objectives/language.ipynb #717caea6

@@ -22,10 +22,10 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from torch import nn
 
 from ...models.diffusion import DiffusionFamily
-from ...models.family import unwrap
 from ...models.pipelines import scheduler_settings, settings_read_by
+from ...models.wrappers import unwrap
 from ...runtime.errors import ConfigError
-from ...runtime.host_copies import on_host
+from ...runtime.tensors import on_host
 from ...sharding.loading.weights import read_json
 
 # %% ../../../nbs/api/training/objectives/noise_schedules.ipynb #5071194f
