@@ -59,9 +59,9 @@ class Introspection:
 
     def _ask(self, rank: int, task: Callable[..., Any], *arguments: Any) -> Any:
         session = self._session()
-        if not session or not session.is_alive() or rank >= session.size:
+        if not session or not session.ranks.is_alive() or rank >= session.ranks.size:
             return None
-        if not session.is_idle():
+        if not session.ranks.is_idle():
             answers = session.cluster.poll([rank], BUSY_SECONDS, task, *arguments, True)
             return answers.get(rank)
         connection, changed = session.cluster.connections[rank], session.cluster.changed
@@ -74,9 +74,9 @@ class Introspection:
     def _is_notebooks(self, name: str, rank: int) -> bool:
         """Whether a cell on `rank` would get the notebook's value of `name`."""
         session, root = self._session(), name.partition(".")[0]
-        if not session or root not in self._shell.user_ns or rank >= session.size:
+        if not session or root not in self._shell.user_ns or rank >= session.ranks.size:
             return False
-        theirs = session.variables()[rank]
+        theirs = session.ranks.variables()[rank]
         return root not in theirs.own or session.history.written.get(root, 0) > theirs.written[root]
 
     def _describe(self, name: str, detail: int, rank: int) -> dict[str, str] | None:

@@ -34,7 +34,7 @@ from ..runtime.errors import ConfigError, DtrainError, RankError
 
 # %% ../../nbs/api/notebook/magics.ipynb #641eea1e
 def _describe(session: Session) -> str:
-    spec, size = session.cluster.spec, session.size
+    spec, size = session.cluster.spec, session.ranks.size
     machines = f" across {spec.nodes} machines" if spec.nodes > 1 else ""
     return f"{size} rank{'s' if size > 1 else ''} on {spec.device}{machines}"
 
@@ -81,7 +81,7 @@ class Notebook:
 
     @contextmanager
     def _ranks_held(self, session: Session, screen: CellScreen) -> Iterator[None]:
-        with session.between_steps(screen):
+        with session.jobs.between_steps(screen):
             self._cells.before_magic()
             yield
 
@@ -89,10 +89,10 @@ class Notebook:
         devices = tuple(options.devices) if options.devices else None
         spec = Spec(options.num_processes, options.device, devices, options.share_devices)
         spec, session = replace(spec, nodes=options.nodes), self._session
-        if session and session.is_alive() and _satisfies(session.cluster.spec, spec):
+        if session and session.ranks.is_alive() and _satisfies(session.cluster.spec, spec):
             print(f"Already running {_describe(session)}. %dist_reset restarts them.")
             return
-        if session and session.is_alive() and session.has_run:
+        if session and session.ranks.is_alive() and session.has_run:
             raise ConfigError(
                 f"Already running {_describe(session)}, and other options would lose their "
                 "variables. Run %dist_shutdown first."
@@ -112,9 +112,9 @@ class Notebook:
             if not self._help.show_help(asked[1], len(asked[2]), min(options.ranks or [0])):
                 self._shell.run_line_magic("pinfo2" if asked[2] else "pinfo", asked[1])
             return
-        screen, earlier = CellScreen(session.request, options.background), self._background
+        screen, earlier = CellScreen(session.jobs.request, options.background), self._background
         if options.background or (earlier and earlier.source == cell):
-            session.require_no_background()
+            session.jobs.require_no_background()
         names = names_in(self._shell.transform_cell(cell))
         with self._ranks_held(session, screen):
             if earlier:
@@ -163,7 +163,7 @@ class Notebook:
             self._background.wait()
 
     def dist_interrupt(self, options: Namespace) -> None:
-        job = self._session and self._session.running_job()
+        job = self._session and self._session.jobs.running()
         if not job:
             print("No cell is running on the ranks.")
         elif self._background and self._background.job is job:
@@ -196,8 +196,8 @@ class Notebook:
 
     def _explain_name_error(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
-        if isinstance(error, NameError) and self._session and self._session.is_alive():
-            held = self._session.variables()
+        if isinstance(error, NameError) and self._session and self._session.ranks.is_alive():
+            held = self._session.ranks.variables()
             if any(error.name in theirs.names for theirs in held):
                 print(
                     f"`{error.name}` is on the ranks. Put %%distributed above this cell, or "

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .screen import CellScreen
+from ..pool.mirror import Mirror
 from ..pool.namespace.history import History, fingerprint, is_users
-from ..pool.namespace.mirror import Mirror
 from ..pool.namespace.names import Names, globals_always_bound, globals_bound, names_in
 from ..pool.namespace.needs import PREDEFINED
 from ..pool.namespace.objects import kind_of
@@ -25,6 +25,7 @@ from ..pool.namespace.process import ProcessSettings, sets_something
 from ..pool.namespace.seeds import Seeds
 from ..pool.namespace.tracking import PartGroup
 from ..pool.session import Session
+from ..pool.worker import tasks
 from ..pool.worker.memory import freeing
 from ..runtime.internals.ipython_state import autoreloader
 
@@ -77,7 +78,7 @@ def review(mirror: Mirror, uses: Uses) -> None:
     """Ask the ranks, and tell the user which of `uses` were stale."""
     rebound, conflicts = uses.rebound(mirror), mirror.conflicts
     groups = {g for g in uses.groups if g.sent_at >= mirror.pulled.get(g.name, 0)}
-    diffs = mirror.ranks.diff(set(), groups, rebound)
+    diffs = mirror.ranks.run_on_all(tasks.diff, set(), groups, rebound)
     changed = groups & set[PartGroup]().union(*(diff.changed for diff in diffs))
     for name in rebound:
         ours = uses.read[name][1] if name in uses.read else fingerprint(mirror.namespace.get(name))
@@ -217,8 +218,8 @@ class OrdinaryCells:
         if cell.runs_file:
             watched.update(self._shell.user_ns)
         # A background cell, or a distributed one inside this one, may bind any name meanwhile.
-        if session and session.is_idle() and not self._has_sweeps:
-            watched &= {name for theirs in session.variables() for name in theirs.own}
+        if session and session.ranks.is_idle() and not self._has_sweeps:
+            watched &= {name for theirs in session.ranks.variables() for name in theirs.own}
         self._stop_marking()
         self._marks.start(watched, self.history.is_setting)
         if session or self._has_sweeps:
@@ -267,8 +268,8 @@ class OrdinaryCells:
 
     def _review(self) -> None:
         session = self._session()
-        if session and session.is_idle():
+        if session and session.ranks.is_idle():
             uses, self._uses = self._uses, Uses()
             if uses.groups or uses.rebound(session.mirror):
-                with session.asking(CellScreen()):
+                with session.ranks.between_cells(CellScreen()):
                     review(session.mirror, uses)

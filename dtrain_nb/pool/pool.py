@@ -40,7 +40,7 @@ class Pool:
     @property
     def size(self) -> int:
         """The number of ranks, over all machines."""
-        return self._session.size
+        return self._session.ranks.size
 
     def run(
         self,
@@ -51,7 +51,7 @@ class Pool:
     ) -> None:
         """Run a cell. While one trains in the background, all else runs between its steps."""
         if background:
-            self._session.require_no_background()
+            self._session.jobs.require_no_background()
         job = self._session.submit(code, Screen(), ranks)
         if background:
             self._background = job
@@ -86,13 +86,13 @@ class Pool:
 
     def wait(self) -> None:
         """Wait for the background cell, and raise its error."""
-        job, self._background = self._background or self._session.job, None
+        job, self._background = self._background or self._session.jobs.current, None
         if job:
             job.wait()
 
     def interrupt(self) -> None:
         """Do what the Stop button does, without waiting. Any thread may call it."""
-        if job := self._session.running_job():
+        if job := self._session.jobs.running():
             job.interrupt()
 
     def debug(

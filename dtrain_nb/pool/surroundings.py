@@ -19,6 +19,7 @@ from .namespace.process import SETTINGS, environment_changes
 from .namespace.settings import Load
 from .namespace.tracking import ObjectTable, PartGroup, probe
 from .namespace.updates import new_key
+from .ranks import Ranks
 from .worker import tasks
 from ..runtime.errors import RankError
 from ..runtime.internals.ipython_state import autoreload_mode
@@ -33,7 +34,8 @@ _PUT_BACK = ("seeds", "grad mode")
 class Surroundings:
     """What the ranks last got. Each `send` yields notices for the user."""
 
-    def __init__(self, history: History, table: ObjectTable) -> None:
+    def __init__(self, history: History, table: ObjectTable, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._history, self._table = history, table
         self._place, self._environment = (os.getcwd(), list(sys.path)), dict(os.environ)
         self._settings = dict.fromkeys((*SETTINGS, "seeds"), 0)  # when each was sent
@@ -44,7 +46,17 @@ class Surroundings:
         sources = {load.module: load.source for load, _ in history.loads.log if load.source}
         self._texts = [Load(module, "import", source) for module, source in sources.items()]
 
-    def send_changes(self, on_all: OnAll) -> Iterator[str]:
+    def send_changes(self) -> None:
+        """Send the folder, the path, the environment and the modules."""
+        for notice in self._changes(self._ranks.run_on_all):
+            self._ranks.notify(notice)
+
+    def send_settings(self) -> None:
+        """Send the process-wide settings."""
+        for notice in self._new_settings(self._ranks.run_on_all, self._ranks.jobs.is_paused()):
+            self._ranks.notify(notice)
+
+    def _changes(self, on_all: OnAll) -> Iterator[str]:
         """Send the folder, the path, the environment and the modules."""
         place, environment = (os.getcwd(), list(sys.path)), dict(os.environ)
         if (place, environment) != (self._place, self._environment):
@@ -84,7 +96,7 @@ class Surroundings:
             loads.append(replace(load, keys=keys))
         return loads
 
-    def send_settings(self, on_all: OnAll, between_steps: bool) -> Iterator[str]:
+    def _new_settings(self, on_all: OnAll, between_steps: bool) -> Iterator[str]:
         """Send the process-wide settings. They go last, since an import may change them."""
         process, now = self._history.process, self._history.tick()
         for name, sent in self._settings.items():

@@ -192,7 +192,7 @@ checkpointer, step = Checkpointer(folder, {"values": {"seed": 1}}), 0
 """)
     loop = "for epoch in range(3):\n  while between_steps(checkpointer, step): step += 1"
     pool.run(loop, background=True)
-    eventually(lambda: pool._session.request("save"))
+    eventually(lambda: pool._session.jobs.request("save"))
     eventually(lambda: "is on disk" in capsys.readouterr().out)
     pool.interrupt()
     pool.wait()
@@ -206,7 +206,7 @@ def test_a_button_pressed_during_a_visit_is_for_the_background_cell(pools, tmp_p
 
     def press():
         eventually(began.exists)
-        assert pool._session.request("stop")
+        assert pool._session.jobs.request("stop")
         began.unlink()
 
     threading.Thread(target=press).start()
