@@ -529,6 +529,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'dtrain_nb/attention/parallel.py'),
                                               'dtrain_nb.attention.parallel.SequenceParallel.layout': ( 'api/attention/parallel.html#sequenceparallel.layout',
                                                                                                         'dtrain_nb/attention/parallel.py'),
+                                              'dtrain_nb.attention.parallel.SequenceParallel.mesh': ( 'api/attention/parallel.html#sequenceparallel.mesh',
+                                                                                                      'dtrain_nb/attention/parallel.py'),
                                               'dtrain_nb.attention.parallel.SequenceParallel.remove': ( 'api/attention/parallel.html#sequenceparallel.remove',
                                                                                                         'dtrain_nb/attention/parallel.py'),
                                               'dtrain_nb.attention.parallel.SequenceParallel.shard': ( 'api/attention/parallel.html#sequenceparallel.shard',

@@ -24,6 +24,7 @@ from ..models.registry import adapt_to_device, families, family_of
 from ..models.wrappers import needs_whole_rows, stock_names, unwrap
 from ..runtime.devices import is_accelerator
 from ..runtime.errors import ConfigError
+from ..runtime.mesh import Mesh, current_mesh
 from ..runtime.tensors import on_host
 from ..runtime.world import current_world, launched_world
 
@@ -67,14 +68,19 @@ class SequenceParallel:
             sequence_group(self.degree)
 
     @property
+    def mesh(self) -> Mesh:
+        """This rank's place among the sequence groups."""
+        return current_mesh(self.degree)
+
+    @property
     def data_rank(self) -> int:
         """The data-parallel rank: which sequence group this rank is in."""
-        return current_world().rank // self.degree
+        return self.mesh.data_rank
 
     @property
     def data_size(self) -> int:
         """The data-parallel size: how many sequence groups there are."""
-        return current_world().size // self.degree
+        return self.mesh.data_size
 
     def _choose_algorithm(self, heads: int | None) -> None:
         """Choose once: a model and its batches must agree on where the tokens are."""
