@@ -18,8 +18,15 @@ from .prompts import Prompts
 from .recovery.collective_log import in_sync, waits
 from .recovery.hang_detector import Hang, HangDetector, places
 from .recovery.repair import Recovery
-from .transport.connection import Reply
-from .transport.messages import CollectiveLog, Failure, Pending, Status, name_ranks
+from .transport.connection import Replies
+from dtrain_nb.pool.transport.messages import (
+    CollectiveLog,
+    Failure,
+    Pending,
+    Status,
+    name_ranks,
+    refuse,
+)
 from .worker import tasks
 from ..runtime.errors import RankError
 from ..runtime.events import while_waiting
@@ -47,8 +54,11 @@ class Job:
         self._hang: Hang | None = None
         self._since = 0.0  # when stopping or repair began
         self._task, self._arguments = task, arguments
-        self._replies: dict[int, Reply] = {}
-        self.pause, self.prompts = Pause(cluster), Prompts(cluster, self._replies)
+        self._replies = Replies()
+        self.pause, self.prompts = (
+            Pause(cluster, self._replies, self.ended),
+            Prompts(cluster, self._replies),
+        )
         threading.Thread(target=self._drive, name="dtrain job", daemon=True).start()
 
     def interrupt(self) -> None:
@@ -128,9 +138,7 @@ class Job:
             try:
                 self._replies[rank] = conn.ask(self._task, *arguments)
             except MemoryError:
-                self._replies[rank] = conn.ask(
-                    tasks.refuse, "the kernel has no memory to send this"
-                )
+                self._replies[rank] = conn.ask(refuse, "the kernel has no memory to send this")
 
     def _end(self) -> None:
         try:
@@ -172,8 +180,8 @@ class Job:
             if len(busy) < running:
                 running = len(busy)
                 self._output.expect(busy, self._output.labels)
-            if self._is_paused():
-                self.pause.serve({rank: self._replies[rank] for rank in busy})
+            if self.pause.all_paused():
+                self.pause.serve()
             if self._stops > handled:
                 if self._stops > 1 or self.prompts.closed or not self.request("stop"):
                     return
@@ -181,7 +189,9 @@ class Job:
                 handled = 1
 
             def news(running: int = running, handled: int = handled) -> bool:
-                return len(self._busy()) < running or self._stops > handled or self._is_paused()
+                return (
+                    len(self._busy()) < running or self._stops > handled or self.pause.all_paused()
+                )
 
             if self.cluster.wait_for(news, 0.5 if self._finished() else 1.0):
                 continue
@@ -196,9 +206,6 @@ class Job:
             return False
         self.cluster.wait_for(lambda: not self._busy() or self.prompts.is_active(), GRACE_SECONDS)
         return not self.prompts.is_active()
-
-    def _is_paused(self) -> bool:
-        return {self._replies[rank].paused for rank in self._busy()} == {True}
 
     def _conclude(self) -> None:
         if self._failures():

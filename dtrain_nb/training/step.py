@@ -27,7 +27,7 @@ from ..sharding.gradients import settle_gradients
 from .accumulation import LossFn, StepSums, accumulate, require_count
 from .modules import Model, modules_of
 from .run_state import Progress
-from .signals import sync_requests
+from .steering import sync_requests
 from .update import Update, local_squared_norm, parameters_of
 
 # %% ../../nbs/api/training/step.ipynb #ed5cba7f

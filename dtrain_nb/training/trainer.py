@@ -77,13 +77,15 @@ from dtrain_nb.training.saving import (
     resume_run,
     run_settings,
 )
-from dtrain_nb.training.signals import (
+from dtrain_nb.training.steering import (
     TERMINATED,
+    adopt_generators,
     end_if_stopped,
     listen_for_requests,
+    require_same_changes,
+    run_waiting_cells,
     sync_requests,
 )
-from .steering import adopt_generators, require_same_changes, run_waiting_cells
 from dtrain_nb.training.step import (
     FlopMeter,
     StepResult,

@@ -10,15 +10,16 @@ from dtrain_nb import Checkpointer, between_steps, log
 from dtrain_nb.checkpoint import checkpointer as checkpointer_module
 from dtrain_nb.checkpoint.save import writer
 from dtrain_nb.metrics import logger
+from dtrain_nb.pool import pause
 from dtrain_nb.runtime import events
 from tests.kernel import eventually
 from tests.training import toy
 
 
 @pytest.fixture(autouse=True)
-def own_scope(monkeypatch):
-    monkeypatch.setattr(events, "scopes", [events.Scope()])
-    monkeypatch.setattr(events, "visitors", events.Hooks())
+def own_scope():
+    with events.new_scope():
+        yield
 
 
 def test_save_and_stop_at_one_boundary_confirm_the_save(tmp_path, capsys):
@@ -90,10 +91,9 @@ def test_a_periodic_save_that_failed_does_not_block_the_next(tmp_path):
     assert trainer.checkpointer.steps() == [2, 6, 7]
 
 
-def visit(cell):
-    events.visitors = events.Hooks()
-    events.visitors.add(lambda: cell() and None)
-    assert between_steps() and events.request("visit") and between_steps()
+def run_between_steps(cell):
+    with mock.patch.object(pause, "serve_cells", lambda around_cell: cell()):
+        assert between_steps() and events.request(events.PAUSE) and between_steps()
 
 
 def test_an_own_loops_changed_rate_is_marked(tmp_path):
@@ -101,5 +101,5 @@ def test_an_own_loops_changed_rate_is_marked(tmp_path):
     logger.default_folder(tmp_path)
     logger.start_run("own loop", {}, 0)
     log(7, loss=1.0)
-    visit(lambda: optimizer.param_groups[0].update(lr=0.01))
+    run_between_steps(lambda: optimizer.param_groups[0].update(lr=0.01))
     assert logger.run_state()["marks"] == [(7, "lr 0.1 → 0.01")]

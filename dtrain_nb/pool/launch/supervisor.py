@@ -41,6 +41,7 @@ def supervise(spec: Spec) -> None:
     from dtrain_nb.pool.recovery.call_check import CallBoard
 
     import_module("dtrain_nb.pool.worker.rank")
+    import_module("dtrain_nb.pool.worker.tasks")
     # Model libraries import extensions, where present, that may initialise an accelerator.
     if spec.device == "cpu" and not find_spec("bitsandbytes"):
         for module in spec.preload:
@@ -115,7 +116,7 @@ def _rank_main(
     import torch.distributed as dist
 
     from dtrain_nb.pool.recovery.process_groups import ProcessGroups
-    from dtrain_nb.pool.worker.rank import Rank
+    from dtrain_nb.pool.worker.rank import Rank, serve
     from dtrain_nb.runtime.devices import BACKENDS
     from dtrain_nb.runtime.internals.c10d_state import NO_TIMEOUT
     from dtrain_nb.runtime.world import current_world, select_device
@@ -132,7 +133,7 @@ def _rank_main(
     method = "env://" if spec.master else f"file://{spec.folder}/store"
     dist.init_process_group(BACKENDS[spec.device], method, NO_TIMEOUT, size, rank)
     _prepare_accelerate(spec.device)
-    Rank(current_world(), groups, kernel, monitor).serve(spec.folder, last_seen)
+    serve(Rank(current_world(), groups, monitor), kernel, spec.folder, last_seen)
 
 # %% ../../../nbs/api/pool/launch/supervisor.ipynb #95340f88
 def _reseed_and_split_cores(count: int) -> None:

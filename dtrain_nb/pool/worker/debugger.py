@@ -48,10 +48,11 @@ class _CellPdb(Pdb):
 class RankDebugger:
     """Serves `breakpoint()` in this process. `prompt(text)` asks for a line in `lines`."""
 
-    def __init__(self, prompt: Callable[[str], None]) -> None:
+    def __init__(self, prompt: Callable[[str], None], stopping: Callable[[], bool]) -> None:
         self.lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.failure: Failure | None = None  # describes the error that is kept
-        self.waiting = self.stopping = False
+        self.waiting = False
+        self._stopping = stopping
         self._error: BaseException | None = None
         self._prompt, self._written, self._pid = prompt, io.StringIO(), os.getpid()
         self._pdb: Any = None
@@ -64,9 +65,9 @@ class RankDebugger:
         self._written.truncate()
         self.waiting = True
         try:
-            if not self.stopping:
+            if not self._stopping():
                 self._prompt(text)
-            while not self.stopping:
+            while not self._stopping():
                 with suppress(queue.Empty):
                     return self.lines.get(timeout=0.1) + "\n"
         finally:

@@ -22,7 +22,7 @@ from ...runtime.errors import DtrainError
 
 # %% ../../../nbs/api/pool/worker/tracebacks.ipynb #08f24d0d
 _PLUMBING = re.compile(
-    r"dtrain_nb/(pool/(worker|launch)/\w+|pool/recovery/(process_groups|call_check))\.py$"
+    r"dtrain_nb/(pool/(worker|launch)/\w+|pool/pause|pool/recovery/(process_groups|call_check))\.py$"
     r"|dtrain_nb/runtime/(events|internals/c10d_state)\.py$"
     r"|torch/(nn/modules/module|distributed/c10d_logger)\.py$|/IPython/"
 )

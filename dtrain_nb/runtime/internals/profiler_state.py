@@ -7,22 +7,15 @@ __all__ = ['allow_one_profiler']
 
 # %% ../../../nbs/api/runtime/internals/profiler_state.ipynb #54bab8ec
 import gc
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
-from ..errors import ConfigError
-
-# %% ../../../nbs/api/runtime/internals/profiler_state.ipynb #d6abb140
-_TWO_PROFILERS = (
-    "Another profiler is running, and torch can run only one at a time. Use either --profile or "
-    "torch.profiler in a cell, and call stop() on a profiler that an earlier cell started."
-)
-
-
-def allow_one_profiler() -> None:
-    """Make a profiler raise if it starts while another runs. Call it once."""
+# %% ../../../nbs/api/runtime/internals/profiler_state.ipynb #20bf7697
+def allow_one_profiler(refusal: Callable[[], Exception]) -> None:
+    """Make a profiler raise `refusal()` if it starts while another runs. Call it once."""
     profile: Any = torch.autograd.profiler.profile
     prepare, start, stop = profile._prepare_trace, profile._start_trace, profile.__exit__
     running: WeakSet[Any] = WeakSet()
@@ -31,14 +24,14 @@ def allow_one_profiler() -> None:
         if running:
             gc.collect()  # a profiler refers to itself, so a dropped one lingers
         if running:
-            raise ConfigError(_TWO_PROFILERS)
+            raise refusal()
         prepare(profiler)
         running.add(profiler)
 
     # A profiler that was refused is still stopped by its `with` block, which first starts it.
     def start_if_prepared(profiler: Any) -> None:
         if profiler not in running:
-            raise ConfigError(_TWO_PROFILERS)
+            raise refusal()
         start(profiler)
 
     def stop_if_running(profiler: Any, *exception: Any) -> None:

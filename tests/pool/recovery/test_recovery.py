@@ -327,12 +327,12 @@ for thread in range(500 * rank):
 # A card that fails every call, and an error whose own text doesn't say so.
 FAILED_CARD = """
 from unittest import mock
-from dtrain_nb.pool.worker import diagnosis
-stream, ask = mock.Mock(), diagnosis.lasting_fault
+from dtrain_nb.pool.worker import rank as worker
+stream, ask = mock.Mock(), worker.lasting_fault
 if rank == 1:
     stream.query.side_effect = torch.AcceleratorError("CUDA error: an illegal memory access\\nHint")
 torch.cuda.default_stream = lambda device: stream
-diagnosis.lasting_fault = lambda _: ask(torch.device("cuda", rank))
+worker.lasting_fault = lambda _: ask(torch.device("cuda", rank))
 raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
 """
 OUT_OF_RANGE = """
