@@ -27,7 +27,7 @@ from .interop.recipes import recipe_of
 from .store.base_model import quantization_of
 from .store.names import module_state, some
 from .store.tensors import check_storable
-from ..models.weights.lazy import LazyTensor
+from ..models.weights import LazyTensor
 from ..runtime.collectives import together
 from ..runtime.errors import ConfigError, local_path
 from ..runtime.tensors import whole_tensor

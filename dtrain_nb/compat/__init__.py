@@ -15,7 +15,7 @@ _HOMES = {
     "deepspeed_zero_init_disabled_context_manager": "compat.zero_init",
     "import_from_transformers_modules": "compat.model_code",
     "is_distributed_training": "runtime.world",
-    "patch_npu_diffusers_get_1d_rotary_pos_embed": "runtime.npu",
+    "patch_npu_diffusers_get_1d_rotary_pos_embed": "runtime.devices",
     "patch_npu_record_stream": "compat.record_stream",
     "prepare_dataloader": "compat.easy_context",
     "prepare_seq_parallel_inputs": "compat.easy_context",
@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ..runtime.npu import patch_npu_diffusers_get_1d_rotary_pos_embed
+    from ..runtime.devices import patch_npu_diffusers_get_1d_rotary_pos_embed
     from ..runtime.world import is_distributed_training
     from ..training.update import contain_invalid_grad
     from .easy_context import (

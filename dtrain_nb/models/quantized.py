@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from ..runtime.errors import ConfigError
+from ..runtime.internals.torch_state import dtensor_from_rows
 from ..runtime.tensors import local_part
 
 # %% ../../nbs/api/models/quantized.ipynb #40a4ef51
@@ -54,11 +54,12 @@ def quantize_rows(rows: Tensor, format: str) -> tuple[Tensor, Tensor]:
     if format == "nf4":
         edges = scaled.new_tensor([(low + high) / 2 for low, high in pairwise(_LEVELS)])
         index = torch.bucketize(scaled.contiguous(), edges, out_int32=True).to(torch.uint8)
+        # Two codes share a byte.
         codes = (index[:, 0::2] * 16 + index[:, 1::2])[:, : (rows.shape[1] + 1) // 2]
+    elif format == "int8":
+        codes = scaled.round_().to(torch.int8)
     else:
-        codes = (
-            scaled.round_().to(torch.int8) if format == "int8" else scaled.to(torch.float8_e4m3fn)
-        )
+        codes = scaled.to(torch.float8_e4m3fn)
     as_bytes = scales.flatten().view(torch.uint8).view(len(rows), 2 * scales.shape[1])
     return codes.contiguous().view(torch.uint8), as_bytes
 
@@ -116,8 +117,9 @@ class _Product(torch.autograd.Function):
         ctx: Any, x: Tensor, bias: Tensor | None, codes: Tensor, scales: Tensor, how: Any
     ) -> Tensor:
         ctx.save_for_backward(codes, scales)
-        ctx.unpack, linear, ctx.linear = how
-        output: Tensor = linear(x, how[0](codes, scales, x.dtype), bias)
+        unpack, forward_linear, backward_linear = how
+        ctx.unpack, ctx.linear = unpack, backward_linear
+        output: Tensor = forward_linear(x, unpack(codes, scales, x.dtype), bias)
         return output
 
     @staticmethod
@@ -129,7 +131,8 @@ class _Product(torch.autograd.Function):
                 codes = codes + only_after(codes.new_zeros(()), grad)
             weight = ctx.unpack(codes, scales, grad.dtype)
             grad_x = ctx.linear(grad, weight.T, None)
-        return grad_x, grad.sum(0) if ctx.needs_input_grad[1] else None, None, None, None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_bias, None, None, None
 
 # %% ../../nbs/api/models/quantized.ipynb #8919d7db
 STORED = ("weight_codes", "weight_scales")
@@ -160,14 +163,12 @@ class Quantized(nn.Module):
         if not isinstance(codes, DTensor):
             return dequantize_rows(codes, self.weight_scales, self.quantization, shape[1], dtype)
         rows = torch.empty(0, shape[1], dtype=dtype, device=codes.device)
-        if len(own := local_part(codes)):
+        own = local_part(codes)
+        if len(own):
             rows = dequantize_rows(
                 own, local_part(self.weight_scales), self.quantization, shape[1], dtype
             )
-        spec = DTensorSpec(
-            codes.device_mesh, codes.placements, TensorMeta(torch.Size(shape), (shape[1], 1), dtype)
-        )
-        return DTensor(rows.contiguous(), spec, requires_grad=False)
+        return dtensor_from_rows(rows.contiguous(), shape, like=codes)
 
     @property
     def weight(self) -> Tensor:
@@ -186,7 +187,8 @@ class Quantized(nn.Module):
             weight = dequantize_rows(codes, scales, format, columns, dtype)
             return weight.T if transposed else weight
 
-        x, how = input_for(input, self.weight_dtype), (unpack, *self.products(input))
+        x = input_for(input, self.weight_dtype)
+        how = unpack, *self.products(input)
         bias = None if self.bias is None else self.bias.to(x.dtype)
         apply: Callable[..., Tensor] = _Product.apply
         output = apply(x, bias, self.weight_codes, self.weight_scales, how)

@@ -14,16 +14,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from .diffusion import DiffusionFamily
-from .family import Family
-from .pipelines import is_pipeline
+from .diffusion import DiffusionFamily, is_pipeline
+from .family import Family, descends_from
 from .wrappers import unwrap
 from ..runtime.errors import ConfigError
 
-# %% ../../nbs/api/models/registry.ipynb #096ab5e7
+# %% ../../nbs/api/models/registry.ipynb #420504c7
+_FOLDER = "dtrain_nb.models"
+
+
 @cache
 def _import_families() -> None:
-    folder = import_module(Family.__module__.rpartition(".")[0])
+    folder = import_module(_FOLDER)
     for module in pkgutil.walk_packages(folder.__path__, f"{folder.__name__}."):
         import_module(module.name)
 
@@ -31,9 +33,10 @@ def _import_families() -> None:
 def families() -> list[Family]:
     """All families, in order of precedence."""
     _import_families()
-    ours = Family.__module__.rpartition(".")[0]
-    ranked = sorted(Family.known, key=lambda cls: not cls.__module__.startswith(ours))
-    return [cls() for cls in reversed(ranked)]
+    # A user's family goes before ours, even if it was defined before ours were imported.
+    ours = [cls for cls in Family.known if cls.__module__.startswith(_FOLDER)]
+    theirs = [cls for cls in Family.known if cls not in ours]
+    return [cls() for cls in reversed(ours + theirs)]
 
 
 def family_of(model: nn.Module) -> Family:
@@ -44,8 +47,10 @@ def family_of(model: nn.Module) -> Family:
 # %% ../../nbs/api/models/registry.ipynb #fa7b388a
 def family_of_class(model_class: type) -> Family:
     """The family that names `model_class`, or one of its ancestors, among its `classes`."""
-    names = {cls.__name__ for cls in model_class.__mro__}
-    return next((family for family in families() if names & set(family.classes)), Family())
+    for family in families():
+        if descends_from(model_class, family.classes):
+            return family
+    return Family()
 
 
 def pipeline_family(pipeline: Any) -> DiffusionFamily:

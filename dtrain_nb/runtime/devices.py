@@ -4,21 +4,25 @@
 
 # %% auto #0
 __all__ = ['BACKENDS', 'accelerator_count', 'find_device_kind', 'device_module', 'is_accelerator', 'synchronize', 'lasting_fault',
-           'is_nvidia', 'supports_bf16', 'without_tf32', 'host_buffer', 'memory_in_use', 'memory_peak', 'memory_total']
+           'is_nvidia', 'supports_bf16', 'without_tf32', 'host_buffer', 'memory_in_use', 'memory_peak', 'memory_total',
+           'patch_npu_diffusers_get_1d_rotary_pos_embed', 'prepare_device']
 
-# %% ../../nbs/api/runtime/devices.ipynb #f88b5135
+# %% ../../nbs/api/runtime/devices.ipynb #356b87ea
+import functools
+import inspect
 import os
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import psutil
 import torch
 
-from .environment import VISIBLE_DEVICES
+from .environment import VISIBLE_DEVICES, hccl_variables
 from .errors import ConfigError, check_choice
+from .internals.patches import Patch, applied_once, redirect
 
 # %% ../../nbs/api/runtime/devices.ipynb #e5557900
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
@@ -27,7 +31,9 @@ BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
 def accelerator_count(kind: str) -> int:
     """How many accelerators of this kind the process can see; 0 for "cpu"."""
     module = getattr(torch, kind, None)  # torch_npu adds `torch.npu` as torch loads
-    return 0 if kind == "cpu" or module is None else int(module.device_count())
+    if kind == "cpu" or module is None:
+        return 0
+    return int(module.device_count())
 
 
 def find_device_kind(wanted: str = "auto") -> str:
@@ -80,7 +86,9 @@ def supports_bf16(device: torch.device) -> bool:
     """Whether `device` computes in bfloat16. Emulation on an old card doesn't count."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type != "npu" or bool(device_module(device).is_bf16_supported())
+    if device.type == "npu":
+        return bool(device_module(device).is_bf16_supported())
+    return True
 
 
 @contextmanager
@@ -114,7 +122,7 @@ def memory_peak(device: torch.device) -> int:
     if is_accelerator(device):
         return int(device_module(device).max_memory_allocated(device))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB
 
 
 def memory_total(device: torch.device) -> int:
@@ -122,3 +130,46 @@ def memory_total(device: torch.device) -> int:
     if is_accelerator(device):
         return int(device_module(device).get_device_properties(device).total_memory)
     return psutil.virtual_memory().total
+
+# %% ../../nbs/api/runtime/devices.ipynb #1960dddf
+def _on_host(stock: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def get_1d_rotary_pos_embed(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        pos = call.arguments["pos"]
+        if isinstance(pos, torch.Tensor) and pos.device.type == "npu":
+            call.arguments["pos"] = pos.cpu()
+            with torch.device("cpu"):
+                return _single_precision(stock(*call.args, **call.kwargs), pos.device)
+        if isinstance(pos, int) and torch.get_default_device().type == "npu":
+            with torch.device("cpu"):
+                tables = stock(*args, **kwargs)
+            return _single_precision(tables, torch.get_default_device())
+        return _single_precision(stock(*args, **kwargs), None)
+
+    return get_1d_rotary_pos_embed
+
+
+def _single_precision(tables: Any, device: torch.device | None) -> Any:
+    """`tables` in single precision, which the host's tables need too if they are to move later."""
+    if isinstance(tables, tuple):
+        return tuple(_single_precision(table, device) for table in tables)
+    narrow = tables.to(torch.complex64 if tables.is_complex() else torch.float32)
+    return narrow if device is None else narrow.to(device)
+
+
+@applied_once
+def patch_npu_diffusers_get_1d_rotary_pos_embed() -> Patch:
+    """Keep float64 off the NPU in diffusers' `get_1d_rotary_pos_embed`, wherever it is imported."""
+    from diffusers.models.embeddings import get_1d_rotary_pos_embed as stock
+
+    return redirect(stock, _on_host)
+
+# %% ../../nbs/api/runtime/devices.ipynb #09c38eba
+def prepare_device(device: torch.device) -> None:
+    """Apply what an NPU needs. On any other device, and the second time, it does nothing."""
+    if device.type == "npu":
+        os.environ.update(hccl_variables(in_pool=False))
+        patch_npu_diffusers_get_1d_rotary_pos_embed()

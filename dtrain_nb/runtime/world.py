@@ -20,11 +20,11 @@ from dtrain_nb.runtime.devices import (
     accelerator_count,
     device_module,
     find_device_kind,
+    prepare_device,
 )
 from .environment import loopback_interface, patient_threads
 from .errors import ConfigError
 from .internals.c10d_state import set_timeouts
-from .npu import prepare_device
 
 # %% ../../nbs/api/runtime/world.ipynb #d38391d3
 @dataclass(frozen=True)

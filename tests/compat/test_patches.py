@@ -9,7 +9,8 @@ from diffusers.models.transformers import transformer_flux
 
 from dtrain_nb.compat import patch_npu_diffusers_get_1d_rotary_pos_embed as patch_rotary
 from dtrain_nb.compat import patch_npu_record_stream
-from dtrain_nb.runtime.npu import hccl_variables, prepare_device
+from dtrain_nb.runtime.devices import prepare_device
+from dtrain_nb.runtime.environment import hccl_variables
 
 FORMS = [{}, {"use_real": True}, {"use_real": True, "repeat_interleave_real": False}]
 

@@ -1,4 +1,4 @@
-"""Two jobs whose files release 0.1.0 wrote into `stored/`. Never write those files again.
+"""Jobs whose files the release wrote into `stored/`. Never write those files again.
 
 To add those of a later release, run this module on it:  python -m tests.released.jobs FOLDER
 """
@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
+from safetensors.torch import save_file
 
 import dtrain_nb as dt
 from tests import tiny_pipelines
+from tests.data.visual.clips import write_clip
 from tests.training import toy
 
 SAVED, LAST = 3, 7
@@ -28,8 +30,8 @@ def fill(module):
     return module
 
 
-def pipeline():
-    made = tiny_pipelines.build("flux")
+def pipeline(name="flux"):
+    made = tiny_pipelines.build(name)
     for part in made.components.values():
         if isinstance(part, torch.nn.Module):
             fill(part)
@@ -39,6 +41,11 @@ def pipeline():
 def encode(made, folder):
     options = {"resolution": 32, "aspect_ratios": [1, 3], "max_sequence_length": 16}
     return dt.encode_images(made, folder / "images", folder / "cache", **options)
+
+
+def encode_clips(made, folder):
+    options = {"frames": 5, "fps": 8, "resolution": 32, "max_sequence_length": 16}
+    return dt.encode_videos(made, folder / "clips", folder / "clip_cache", **options)
 
 
 def full(folder, steps):
@@ -60,15 +67,45 @@ def lora(folder, steps):
     return {"loss": trainer.fit(steps)["loss"]}
 
 
+def quantized(folder, steps):
+    """An adapter on a 4-bit base, with a curve of the user's own beside the trainer's."""
+
+    def loss_fn(model, batch):
+        return {"loss": toy.denoise(model, batch), "size": batch["x"].square().mean()}
+
+    model = inject_adapter_in_model(LoraConfig(r=2, target_modules=["linear"]), toy.net())
+    model = toy.shard(fill(model), quantize="nf4")
+    trainer = toy.trainer(model, loss_fn, checkpoint_dir=folder / "quantized")
+    history = trainer.fit(steps)
+    return {"loss": history["loss"], "size": history["size"]}
+
+
+def write_clips(folder):
+    (folder / "clips").mkdir()
+    for index, size in enumerate([(32, 32), (32, 64)]):
+        ramp = np.indices(size).sum(0)[..., None] * [3, 5, 7]
+        frames = [((ramp + 20 * frame) % 256).astype(np.uint8) for frame in range(10)]
+        write_clip(folder / f"clips/{index}.mp4", frames)
+        (folder / f"clips/{index}.txt").write_text(f"clip {index}")
+    dataset = encode_clips(pipeline("wan"), folder)
+    save_file(tensors_of(dataset), folder / "clips.safetensors")
+
+
+def tensors_of(dataset):
+    samples = enumerate(dataset)
+    return {f"{i}/{key}": value.clone() for i, sample in samples for key, value in sample.items()}
+
+
 def write(folder):
     (folder / "images").mkdir(parents=True)
     for index, size in enumerate([(32, 32), (16, 48), (40, 40)]):
         ramp = np.indices(size).sum(0)[..., None] * [3, 5, 7 + index] % 256
         Image.fromarray(ramp.astype(np.uint8)).save(folder / f"images/{index}.png")
         (folder / f"images/{index}.txt").write_text(f"ramp {index}")
+    write_clips(folder)
     expected = {}
     with dt.Pool(2, "cpu") as pool:
-        for job in full, lora:
+        for job in full, lora, quantized:
             pool.call(job, folder, SAVED)
             expected[job.__name__] = pool.call(job, folder, LAST)[0]
             shutil.rmtree(folder / job.__name__ / f"step-{LAST:08d}")

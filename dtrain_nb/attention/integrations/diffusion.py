@@ -25,7 +25,7 @@ from .causal_lm import by_name
 from .lm_limits import check_attention, refuse
 from .patching import Patches, Wrapper
 from ..layout import Layout
-from ...models.splitting import Cut, SideAttention, SplitPlan
+from ...models.family import Cut, SideAttention, SplitPlan
 from ...models.wrappers import require_in_step
 from ...runtime.errors import ConfigError
 from ...runtime.tensors import on_host

@@ -39,9 +39,7 @@ from dtrain_nb.checkpoint.store.tensors import (
 )
 from ..store.values import decode
 from ...models.quantized import STORED, quantize_rows
-from ...models.weights.conversions import Lazies
-from ...models.weights.lazy import LazyTensor, Read
-from ...models.weights.lora import base_name
+from ...models.weights import Lazies, LazyTensor, Read, base_name
 from ...runtime.errors import CheckpointError, ConfigError, check_choice
 
 # %% ../../../nbs/api/checkpoint/interop/converting.ipynb #6f016aca

@@ -18,9 +18,7 @@ import torch
 from .recipes import Recipe
 from ..store.tensors import DTYPES
 from ...models.quantized import STORED, dequantize_rows
-from ...models.weights.conversions import Lazies, to_published
-from ...models.weights.lazy import LazyTensor, derive
-from ...models.weights.lora import merge_lora
+from ...models.weights import Lazies, LazyTensor, derive, merge_lora, to_published
 from ...runtime.errors import ConfigError
 
 # %% ../../../nbs/api/checkpoint/interop/layouts.ipynb #fffa14ef

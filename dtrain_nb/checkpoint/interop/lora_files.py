@@ -16,8 +16,7 @@ import torch
 from .layouts import FileLayout
 from .recipes import Recipe
 from ..store.names import some
-from ...models.weights.conversions import Lazies
-from ...models.weights.lazy import derive
+from ...models.weights import Lazies, derive
 from ...runtime.errors import ConfigError
 
 # %% ../../../nbs/api/checkpoint/interop/lora_files.ipynb #5d7b738f

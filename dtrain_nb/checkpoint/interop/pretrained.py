@@ -25,8 +25,7 @@ from ..save.staging import stream
 from ..store.folder import clear_leftovers, new_token, remove
 from ..store.manifest import make_header, size_of, write_file, write_text
 from ..store.tensors import CODES
-from ...models.weights.conversions import Lazies
-from ...models.weights.lazy import LazyTensor
+from ...models.weights import Lazies, LazyTensor
 from ...runtime.errors import CheckpointError, ConfigError, check_choice
 
 # %% ../../../nbs/api/checkpoint/interop/pretrained.ipynb #effeec1e

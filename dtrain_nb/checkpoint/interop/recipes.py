@@ -18,8 +18,7 @@ from ..store.names import clean_name, some, unwrap_model
 from ...models.diffusion import DiffusionFamily
 from ...models.family import own_class
 from ...models.registry import family_of
-from ...models.weights.conversions import used_rules
-from ...models.weights.lora import lora_layers
+from ...models.weights import lora_layers, used_rules
 from ...models.wrappers import stock_names, unwrap
 
 # %% ../../../nbs/api/checkpoint/interop/recipes.ipynb #9ec8a013

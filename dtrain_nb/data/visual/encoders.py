@@ -17,10 +17,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .cache import digest, tensors_digest
-from ...models.diffusion import Tensors
+from ...models.diffusion import Tensors, call_default
 from ...models.family import eval_mode
 from ...models.own_code import own_code
-from ...models.pipelines import call_default
 from ...models.registry import pipeline_family
 from ...runtime.collectives import say
 from ...runtime.errors import ConfigError, whole_number

@@ -23,7 +23,7 @@ from .images import ASPECT_RATIOS, bucket_sizes
 from .index import FileIndex, attempt
 from .media import Media
 from .videos import checked_fps, frame_buckets, require_av
-from ...models.pipelines import scheduler_settings
+from ...models.diffusion import scheduler_settings
 from ...runtime.collectives import require_same, say, together
 from ...runtime.errors import ConfigError
 from ...runtime.world import launched_world

@@ -16,13 +16,13 @@ from dtrain_nb.models.diffusion import (
     SOURCE_KEYS,
     DiffusionFamily,
     Tensors,
+    is_pipeline,
     pack_images,
     patch_grid,
     sources_of,
     unpack_target,
 )
-from ..pipelines import is_pipeline
-from ..splitting import Cut, SplitPlan
+from ..family import Cut, SplitPlan
 from ..wrappers import config_of
 
 # %% ../../../nbs/api/models/families/flux.ipynb #88780a62
@@ -66,7 +66,8 @@ class Flux(DiffusionFamily):
     def predict(
         self, model: nn.Module, latents: torch.Tensor, time: torch.Tensor, conditions: Tensors
     ) -> torch.Tensor:
-        images, text = [latents, *sources_of(conditions)], conditions["prompt_embeds"]
+        images = [latents, *sources_of(conditions)]
+        text = conditions["prompt_embeds"]
         tokens = model(
             hidden_states=pack_images(images),
             timestep=time,
@@ -82,7 +83,9 @@ class Flux(DiffusionFamily):
         return f"transformer.{layer}"
 
     def source_counts(self, pipeline: Any) -> range:
-        return range(2 if is_pipeline(pipeline, "FluxKontextPipeline") else 1)
+        if is_pipeline(pipeline, "FluxKontextPipeline"):
+            return range(2)  # none or one
+        return super().source_counts(pipeline)
 
     def source_size(self, pipeline: Any, width: int, height: int) -> tuple[int, int]:
         # Kontext takes the nearest of the sizes that it was trained on.

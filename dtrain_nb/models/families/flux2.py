@@ -19,14 +19,17 @@ from dtrain_nb.models.diffusion import (
     SOURCE_KEYS,
     DiffusionFamily,
     Tensors,
+    call_default,
+    count_chat_tokens,
+    is_pipeline,
     pack_images,
     patch_grid,
     sources_of,
+    standardized,
     unpack_target,
 )
 from .flux import Flux
-from ..pipelines import call_default, count_chat_tokens, is_pipeline, standardized
-from ..splitting import Cut, SplitPlan
+from ..family import Cut, SplitPlan
 from ..wrappers import config_of
 
 # %% ../../../nbs/api/models/families/flux2.ipynb #054807d7
@@ -38,7 +41,8 @@ class Flux2(DiffusionFamily):
     pipelines = ("Flux2Pipeline", "Flux2KleinPipeline")
     cast_inputs = ("hidden_states", "encoder_hidden_states")
     condition_keys = SOURCE_KEYS
-    joins_text = uses_chat_template = True
+    joins_text = True
+    uses_chat_template = True
     input_layer = "x_embedder"
     split = SplitPlan(
         cuts=(
@@ -60,7 +64,8 @@ class Flux2(DiffusionFamily):
     def predict(
         self, model: nn.Module, latents: torch.Tensor, time: torch.Tensor, conditions: Tensors
     ) -> torch.Tensor:
-        images, text = [latents, *sources_of(conditions)], conditions["prompt_embeds"]
+        images = [latents, *sources_of(conditions)]
+        text = conditions["prompt_embeds"]
         grids = torch.cat([patch_grid(image, 10 * i) for i, image in enumerate(images)])
         words = torch.arange(text.shape[1], device=latents.device)
         tokens = model(
@@ -68,8 +73,8 @@ class Flux2(DiffusionFamily):
             timestep=time,
             guidance=conditions["guidance"] if config_of(model).guidance_embeds else None,
             encoder_hidden_states=text,
-            img_ids=pad(grids, (0, 1))[None],
-            txt_ids=pad(words[:, None], (3, 0))[None],
+            img_ids=pad(grids, (0, 1))[None],  # (image, row, column, 0)
+            txt_ids=pad(words[:, None], (3, 0))[None],  # (0, 0, 0, position)
         ).sample
         return unpack_target(tokens, latents)
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..diffusion import DiffusionFamily, Tensors
-from ..splitting import Cut, SplitPlan
+from ..family import Cut, SplitPlan
 from ..wrappers import unwrap
 from ...runtime.errors import ConfigError
 from ...runtime.tensors import upload
@@ -46,15 +46,15 @@ class PixArt(DiffusionFamily):
     def predict(
         self, model: nn.Module, latents: torch.Tensor, time: torch.Tensor, conditions: Tensors
     ) -> torch.Tensor:
-        sized = unwrap(model).use_additional_conditions
+        sizes: Any = {"resolution": None, "aspect_ratio": None}
+        if unwrap(model).use_additional_conditions:
+            sizes = _size_conditions(latents)
         prediction: torch.Tensor = model(
             hidden_states=latents,
             timestep=time,
             encoder_hidden_states=conditions["prompt_embeds"],
             encoder_attention_mask=conditions.get("prompt_mask"),
-            added_cond_kwargs=_size_conditions(latents)
-            if sized
-            else {"resolution": None, "aspect_ratio": None},
+            added_cond_kwargs=sizes,
         ).sample
         return prediction
 

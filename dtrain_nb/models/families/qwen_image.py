@@ -21,13 +21,16 @@ from dtrain_nb.models.diffusion import (
     SOURCE_KEYS,
     DiffusionFamily,
     Tensors,
+    count_tokens,
+    is_pipeline,
     pack_images,
     sources_of,
+    standardized,
     unpack_target,
 )
-from ..pipelines import count_tokens, is_pipeline, standardized
-from ..splitting import Cut, SplitPlan
+from ..family import Cut, SplitPlan
 from ..wrappers import unwrap
+from ...runtime.internals.patches import Patch, applied_once, redirect, wrap
 from ...runtime.tensors import on_host
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #1ef2cfa0
@@ -38,12 +41,13 @@ _EDITING_MODULE = "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus"
 def _shown_to_encoder(pipeline: Any, sources: list[Any]) -> Any:
     """The `image` that an editing pipeline gives its `encode_prompt`."""
     stock = import_module(_EDITING_MODULE)
-    plus, resize = is_pipeline(pipeline, _EDIT_PLUS), pipeline.image_processor.resize
-    area = stock.CONDITION_IMAGE_SIZE if plus else stock.VAE_IMAGE_SIZE
-    shown = [
-        resize(x, *stock.calculate_dimensions(area, x.width / x.height)[::-1]) for x in sources
-    ]
-    return shown if plus else shown[0]
+    takes_several = is_pipeline(pipeline, _EDIT_PLUS)
+    area = stock.CONDITION_IMAGE_SIZE if takes_several else stock.VAE_IMAGE_SIZE
+    shown = []
+    for source in sources:
+        width, height = stock.calculate_dimensions(area, source.width / source.height)
+        shown.append(pipeline.image_processor.resize(source, height, width))
+    return shown if takes_several else shown[0]
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #e538cc46
 def _captions(conditions: Tensors) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -52,7 +56,9 @@ def _captions(conditions: Tensors) -> tuple[torch.Tensor, torch.Tensor | None]:
         return embeds, None
     real = on_host(mask)
     length = int(real.sum(1).max())
-    return (embeds[:, :length], None) if length and real[:, :length].all() else (embeds, mask)
+    if length and real[:, :length].all():
+        return embeds[:, :length], None
+    return embeds, mask
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #1ed47247
 class QwenImage(DiffusionFamily):
@@ -97,7 +103,8 @@ class QwenImage(DiffusionFamily):
     def predict(
         self, model: nn.Module, latents: torch.Tensor, time: torch.Tensor, conditions: Tensors
     ) -> torch.Tensor:
-        images, (text, mask) = [latents, *sources_of(conditions)], _captions(conditions)
+        images = [latents, *sources_of(conditions)]
+        text, mask = _captions(conditions)
         tokens = model(
             hidden_states=pack_images(images),
             timestep=time,
@@ -117,7 +124,9 @@ class QwenImage(DiffusionFamily):
     def source_counts(self, pipeline: Any) -> range:
         if is_pipeline(pipeline, _EDIT_PLUS):
             return range(1, len(SOURCE_KEYS) + 1)
-        return range(1, 2) if is_pipeline(pipeline, _EDIT) else range(1)
+        if is_pipeline(pipeline, _EDIT):
+            return range(1, 2)
+        return super().source_counts(pipeline)
 
     def source_size(self, pipeline: Any, width: int, height: int) -> tuple[int, int]:
         stock = import_module(_EDITING_MODULE)
@@ -162,26 +171,20 @@ def rotate_pairs(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     cos, sin = table[:, None].unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).type_as(x)
 
-# %% ../../../nbs/api/models/families/qwen_image.ipynb #12fef3fb
-def _accept_real_tables() -> None:
-    source: Any = import_module("diffusers.models.transformers.transformer_qwenimage")
-    stock = source.apply_rotary_emb_qwen
-    if hasattr(stock, "accepts_real_tables"):
-        return
+# %% ../../../nbs/api/models/families/qwen_image.ipynb #3165e5ee
+def _rotate(
+    stock: Any, x: torch.Tensor, freqs_cis: Any, use_real: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    if use_real or freqs_cis.is_complex():
+        return stock(x, freqs_cis, use_real, *args, **kwargs)
+    return rotate_pairs(x, freqs_cis)
 
-    def apply(
-        x: torch.Tensor, freqs_cis: Any, use_real: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        if use_real or freqs_cis.is_complex():
-            return stock(x, freqs_cis, use_real, *args, **kwargs)
-        return rotate_pairs(x, freqs_cis)
 
-    apply.__dict__["accepts_real_tables"] = True
-    source.apply_rotary_emb_qwen = apply
-    by_device = getattr(source, "ROPE_PER_DEVICE", {})  # diffusers 0.41 calls it through this table
-    for kind, entry in by_device.items():
-        if getattr(entry, "func", None) is stock:
-            by_device[kind] = partial(apply, **entry.keywords)
+@applied_once
+def _accept_real_tables() -> Patch:
+    from diffusers.models.transformers.transformer_qwenimage import apply_rotary_emb_qwen
+
+    return redirect(apply_rotary_emb_qwen, lambda stock: partial(_rotate, stock))
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #611ea419
 def use_real_qwen_rotary(model: nn.Module) -> None:
@@ -216,6 +219,6 @@ def mask_each_query(model: nn.Module) -> None:
     """Have a Qwen-Image transformer pass its text mask in the form of an NPU. Idempotent."""
     for block in model.get_submodule("transformer_blocks").children():
         attention = block.get_submodule("attn")
-        if not vars(attention).get("_masks_each_query"):
-            forward = partial(_masking_each_query, attention.forward)
-            vars(attention).update(forward=forward, _masks_each_query=True)
+        if not hasattr(attention, "masks_each_query"):
+            wrap(attention, "forward", _masking_each_query)
+            vars(attention)["masks_each_query"] = True

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..diffusion import DiffusionFamily, Tensors
-from ..splitting import Cut, SideAttention, SplitPlan
+from ..family import Cut, SideAttention, SplitPlan
 
 # %% ../../../nbs/api/models/families/sd3.ipynb #263ab718
 class StableDiffusion3(DiffusionFamily):

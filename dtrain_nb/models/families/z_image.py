@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['ZImage']
 
-# %% ../../../nbs/api/models/families/z_image.ipynb #03783528
+# %% ../../../nbs/api/models/families/z_image.ipynb #915aae54
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..diffusion import DiffusionFamily, Tensors
-from ..pipelines import count_chat_tokens
-from ..splitting import Cut, SideAttention, SplitPlan
+from ..diffusion import DiffusionFamily, Tensors, count_chat_tokens
+from ..family import Cut, SideAttention, SplitPlan
 from ...runtime.errors import ConfigError
 from ...runtime.tensors import on_host, upload
 
@@ -26,15 +26,20 @@ def _captions(conditions: Tensors) -> list[torch.Tensor]:
     kept = (upload(row.nonzero()[:, 0], embeds.device) for row in on_host(mask))
     return [caption[places] for caption, places in zip(embeds, kept, strict=True)]
 
-# %% ../../../nbs/api/models/families/z_image.ipynb #4e86ad38
+# %% ../../../nbs/api/models/families/z_image.ipynb #f36f1305
+def _padded(tokens: int) -> int:
+    return math.ceil(tokens / 32) * 32
+
+
 def _key_mask(inputs: Mapping[str, Any]) -> torch.Tensor | None:
-    images, patch = inputs["x"], inputs.get("patch_size", 2) ** 2 * inputs.get("f_patch_size", 1)
+    images = inputs["x"]  # each (channels, frames, height, width)
+    patch = inputs.get("patch_size", 2) ** 2 * inputs.get("f_patch_size", 1)
     if not all(isinstance(x, torch.Tensor) and x.shape == images[0].shape for x in images):
         raise ConfigError(
             "Under sequence parallelism Z-Image takes one image for each sample, all of one size."
         )
-    image = -(-images[0][0].numel() // patch // 32) * 32
-    lengths = [image + -(-len(caption) // 32) * 32 for caption in inputs["cap_feats"]]
+    image_tokens = _padded(images[0][0].numel() // patch)
+    lengths = [image_tokens + _padded(len(caption)) for caption in inputs["cap_feats"]]
     if len(set(lengths)) == 1:
         return None
     return torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]

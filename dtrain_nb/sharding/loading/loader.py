@@ -17,8 +17,7 @@ from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
 from ...models.quantized import quantize_rows, quantized_layers
-from ...models.weights.lazy import LazyTensor
-from ...models.weights.lora import base_name
+from ...models.weights import LazyTensor, base_name
 from ...runtime.collectives import together
 from ...runtime.errors import ConfigError
 from ...runtime.tensors import local_part

@@ -19,8 +19,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ...models.weights.conversions import config_from
-from ...models.weights.lora import base_name
+from ...models.weights import base_name, config_from
 from ...runtime.errors import ConfigError, require
 from .weights import Source, is_transformers, read_json
 

@@ -23,8 +23,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
 from torch import nn
 
-from ...models.weights.conversions import Lazies, from_published
-from ...models.weights.lazy import LazyTensor, Read, concatenate, derive
+from ...models.weights import Lazies, LazyTensor, Read, concatenate, derive, from_published
 from ...runtime.errors import ConfigError
 
 # %% ../../../nbs/api/sharding/loading/weights.ipynb #2dd44a5e

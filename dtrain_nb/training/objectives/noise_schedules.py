@@ -21,8 +21,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from torch import nn
 
-from ...models.diffusion import DiffusionFamily
-from ...models.pipelines import scheduler_settings, settings_read_by
+from ...models.diffusion import DiffusionFamily, scheduler_settings, settings_read_by
 from ...models.wrappers import unwrap
 from ...runtime.errors import ConfigError
 from ...runtime.tensors import on_host
