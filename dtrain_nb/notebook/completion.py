@@ -9,6 +9,7 @@ __all__ = ['IDLE_SECONDS', 'BUSY_SECONDS', 'first_rank', 'merge_matches', 'Intro
 import inspect
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from IPython.core.page import page
@@ -19,17 +20,20 @@ from ..pool.session import Session
 from ..pool.transport.messages import Outcome
 from ..pool.worker import tasks
 from ..runtime.errors import ConfigError
+from ..runtime.internals.patches import wrap
 
-IDLE_SECONDS, BUSY_SECONDS = 2.0, 0.5  # how long a rank gets to answer
+IDLE_SECONDS = 2.0  # how long an idle rank gets to answer
+BUSY_SECONDS = 0.5
 
 # %% ../../nbs/api/notebook/completion.ipynb #9dadc243
 def first_rank(code: str) -> int | None:
     """The lowest rank that runs `code`; None if it is an ordinary cell."""
-    if not (found := re.match(r"\s*%%(distributed|rank)\b(.*)\n", code)):
+    found = re.match(r"\s*%%(distributed|rank)\b(.*)\n", code)
+    if not found:
         return None
     try:
         return int(min(PARSERS[found[1]].read(found[2]).ranks or [0]))
-    except ConfigError:
+    except ConfigError:  # the options may be half typed
         return 0
 
 # %% ../../nbs/api/notebook/completion.ipynb #717f8696
@@ -43,87 +47,94 @@ def merge_matches(
     matches = list(dict.fromkeys(code[start:at] + word for at, word in offers))
     return reply | {"matches": matches, "cursor_start": start, "cursor_end": cursor, "metadata": {}}
 
-# %% ../../nbs/api/notebook/completion.ipynb #2692c916
+# %% ../../nbs/api/notebook/completion.ipynb #b8e84bff
+def _ask(session: Session | None, rank: int, task: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of `task(*arguments, busy)` on `rank`, or None if there is none in time."""
+    if not session or not session.ranks.is_alive() or rank >= session.ranks.size:
+        return None
+    cluster = session.cluster
+    if not session.ranks.is_idle():
+        return cluster.poll([rank], BUSY_SECONDS, task, *arguments, True).get(rank)
+    connection = cluster.connections[rank]
+    reply = connection.ask(task, *arguments, False)
+    with cluster.changed:
+        if not cluster.changed.wait_for(lambda: reply.done, IDLE_SECONDS):
+            connection.ask_now(tasks.interrupt, reply.number)  # or the next cell would wait
+    return reply.value.value if isinstance(reply.value, Outcome) else None
+
+# %% ../../nbs/api/notebook/completion.ipynb #aecdc579
+async def _amended(amend: Callable[..., Any], stock: Callable[..., Any], *args: Any) -> Any:
+    reply = stock(*args)
+    if inspect.isawaitable(reply):
+        reply = await reply
+    return amend(reply, *args)
+
+
 class Introspection:
     """Adds the ranks' names to a shell's help. `session()` gives the running ranks, if any."""
 
     def __init__(self, shell: Any, session: Callable[[], Session | None]) -> None:
-        self._shell, self._session = shell, session
-        if kernel := getattr(shell, "kernel", None):
-            kernel.do_complete = _amended(kernel.do_complete, self.complete)
-            kernel.do_inspect = _amended(kernel.do_inspect, self._inspect)
-        for detail, name in enumerate(["pinfo", "pinfo2"]):
-            shell.register_magic_function(
-                self._pinfo(shell.find_line_magic(name), detail), "line", name
-            )
+        self._shell = shell
+        self._session = session
+        if getattr(shell, "kernel", None):
+            wrap(shell.kernel, "do_complete", partial(_amended, self.complete))
+            wrap(shell.kernel, "do_inspect", partial(_amended, self._inspect))
+        # `name?` and `name??` run these two magics.
+        self._stock_help = [shell.find_line_magic("pinfo"), shell.find_line_magic("pinfo2")]
+        shell.register_magic_function(self._pinfo(detail=0), "line", "pinfo")
+        shell.register_magic_function(self._pinfo(detail=1), "line", "pinfo2")
 
-    def _ask(self, rank: int, task: Callable[..., Any], *arguments: Any) -> Any:
+    def _describe(self, name: str, detail: int, rank: int) -> Any:
+        """Help on `name` from `rank`. None if a cell there would get the notebook's value."""
         session = self._session()
-        if not session or not session.ranks.is_alive() or rank >= session.ranks.size:
-            return None
-        if not session.ranks.is_idle():
-            answers = session.cluster.poll([rank], BUSY_SECONDS, task, *arguments, True)
-            return answers.get(rank)
-        connection, changed = session.cluster.connections[rank], session.cluster.changed
-        reply = connection.ask(task, *arguments, False)
-        with changed:
-            if not changed.wait_for(lambda: reply.done, IDLE_SECONDS):
-                connection.ask_now(tasks.interrupt, reply.number)  # or the next cell would wait
-        return reply.value.value if isinstance(reply.value, Outcome) else None
-
-    def _is_notebooks(self, name: str, rank: int) -> bool:
-        """Whether a cell on `rank` would get the notebook's value of `name`."""
-        session, root = self._session(), name.partition(".")[0]
-        if not session or root not in self._shell.user_ns or rank >= session.ranks.size:
-            return False
-        theirs = session.ranks.variables()[rank]
-        return root not in theirs.own or session.history.written.get(root, 0) > theirs.written[root]
-
-    def _describe(self, name: str, detail: int, rank: int) -> dict[str, str] | None:
-        if self._is_notebooks(name, rank):
-            return None
-        found: dict[str, str] | None = self._ask(rank, tasks.inspect, name, detail)
-        return found
+        root = name.partition(".")[0]
+        if session and root in self._shell.user_ns and rank < session.ranks.size:
+            theirs = session.ranks.variables()[rank]
+            written = session.history.written.get(root, 0)
+            if root not in theirs.own or written > theirs.written[root]:  # the last write wins
+                return None
+        return _ask(session, rank, tasks.inspect, name, detail)
 
     def complete(
         self, reply: dict[str, Any], code: str, cursor: int | None, *_: Any
     ) -> dict[str, Any]:
-        """The kernel's `reply` to Tab, with the ranks' offers."""
-        cursor = len(code) if cursor is None else cursor
-        line, rank = code[:cursor].rpartition("\n")[2], first_rank(code[:cursor])
-        if rank is None and re.match(r"\s*%dist_pull\s", line):
-            rank, line = 0, line.rpartition(" ")[2]
-        length, words = (rank is not None and self._ask(rank, tasks.complete, line)) or (0, [])
+        """The kernel's `reply` to Tab, with the ranks' completions."""
+        if cursor is None:
+            cursor = len(code)
+        line = code[:cursor].rpartition("\n")[2]
+        rank = first_rank(code[:cursor])
+        if rank is None:
+            if not re.match(r"\s*%dist_pull\s", line):
+                return reply
+            rank = 0
+            line = line.rpartition(" ")[2]
+        length, words = _ask(self._session(), rank, tasks.complete, line) or (0, [])
         return merge_matches(reply, code, cursor, length, words) if words else reply
 
     def _inspect(
         self, reply: dict[str, Any], code: str, cursor: int, detail: int = 0, *_: Any
     ) -> dict[str, Any]:
-        if (rank := first_rank(code[:cursor])) is None:
+        rank = first_rank(code[:cursor])
+        if rank is None:
             return reply
         data = self._describe(token_at_cursor(code, cursor), detail, rank)
         return reply | {"found": True, "data": data} if data else reply
 
-    def show_help(self, name: str, detail: int, rank: int) -> bool:
-        """Show what `name?` gives on `rank`. False if that has no answer."""
-        if data := self._describe(name, detail, rank):
+    def show_help(self, name: str, detail: int, rank: int) -> None:
+        """Show what `name?` gives on `rank`, or else in the kernel."""
+        data = self._describe(name, detail, rank)
+        if data:
             page(data)
-        return bool(data)
+        else:
+            self._stock_help[detail](name)
 
-    def _pinfo(self, stock: Callable[..., None], detail: int) -> Callable[..., None]:
+    def _pinfo(self, detail: int) -> Callable[..., None]:
         def pinfo(line: str = "", *args: Any, **kwargs: Any) -> None:
             name = line.strip()
-            is_here = self._shell.object_inspect(name.partition(".")[0])["found"]
-            if is_here or not self.show_help(name, detail, rank=0):
-                stock(line, *args, **kwargs)
+            if args or kwargs or self._shell.object_inspect(name.partition(".")[0])["found"]:
+                self._stock_help[detail](line, *args, **kwargs)
+            else:
+                self.show_help(name, detail, rank=0)
 
-        pinfo.__doc__ = stock.__doc__
+        pinfo.__doc__ = self._stock_help[detail].__doc__
         return pinfo
-
-
-def _amended(method: Callable[..., Any], amend: Callable[..., dict[str, Any]]) -> Any:
-    async def amended(*args: Any) -> dict[str, Any]:
-        reply = method(*args)
-        return amend(await reply if inspect.isawaitable(reply) else reply, *args)
-
-    return amended

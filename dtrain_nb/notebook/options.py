@@ -19,9 +19,10 @@ def numbers(text: str) -> list[int]:
     found: list[int] = []
     for part in re.split(r"\s*,\s*|\s+", text.strip("[]() ,")):
         match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+        if not span:
             raise argparse.ArgumentTypeError(f"expected numbers such as 0,2 or 0-3, not {text!r}")
-        found += range(int(match[1]), int(match[2] or match[1]) + 1)
+        found += span
     return found
 
 
@@ -47,8 +48,8 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, line: str) -> argparse.Namespace:
         """Parse `line`, which may end in a comment."""
-        line = re.sub(r"(?<=\d)\s*,\s*(?=\d)", ",", line.partition("#")[0])
-        words = re.findall(r"\S*\[[^\]]*\]|\S+", line)
+        line = re.sub(r"(?<=\d)\s*,\s*(?=\d)", ",", line.partition("#")[0])  # "0, 1" is one word
+        words = re.findall(r"\S*\[[^\]]*\]|\S+", line)  # and so is "[0 1]"
         return self.parse_args([word.strip("'\"") for word in words])
 
 # %% ../../nbs/api/notebook/options.ipynb #86595c08
@@ -72,15 +73,16 @@ def _parsers() -> dict[str, Parser]:
     made = {magic.lstrip("%"): Parser(magic, text) for magic, text in descriptions.items()}
     for name in "dist_init", "distributed":
         made[name].add_argument(
-            *("-n", "--num-processes"),
+            "-n",
+            "--num-processes",
             type=int,
             metavar="N",
             help="ranks on each machine; by default one for each accelerator, or two on a CPU",
         )
     add = made["dist_init"].add_argument
     add("--device", choices=["auto", "cpu", "cuda", "npu"], default="auto", help="kind of device")
-    add("--devices", type=numbers, metavar="0,2", help="which cards to use")
-    add("--share-devices", action="store_true", help="let ranks outnumber cards, for testing")
+    add("--devices", type=numbers, metavar="0,2", help="which GPUs or NPUs to use")
+    add("--share-devices", action="store_true", help="let ranks outnumber GPUs, for testing")
     add("--nodes", type=int, default=1, metavar="N", help="machines, counting this one")
     add("--address", metavar="HOST[:PORT]", help="where the other machines reach this one")
     made["distributed"].add_argument("--ranks", type=numbers, metavar="0,1", help="only these")

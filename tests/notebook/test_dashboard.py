@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from dtrain_nb.notebook.curves import Store
+from dtrain_nb.notebook import chart
 from dtrain_nb.notebook.dashboard import Dashboard
-from dtrain_nb.notebook.panel import plots
+from dtrain_nb.notebook.panel import Store
 from tests.kernel import eventually
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -99,9 +99,9 @@ def test_buttons_send_requests_and_say_when_nothing_takes_them():
     sent = []
     dashboard = Watched(True, lambda name: sent.append(name) or name == "stop")
     dashboard.show_again()
-    note = dashboard._panel.parts["note"]
+    note = dashboard._widget.parts["note"]
     for name, answer in [("save", "checkpoint_dir"), ("stop", "Stopping.")]:
-        dashboard._panel.buttons[name].click()
+        dashboard._widget.buttons[name].click()
         eventually(lambda: name in sent and answer in note.value)  # noqa: B023
     assert sent == ["save", "stop"]
     assert "Stopping" not in dashboard.ended()["text/html"]
@@ -183,8 +183,8 @@ def test_each_prompt_is_followed_over_the_steps_whichever_rank_has_it():
 
 def test_100_000_steps_send_little_and_seldom(monkeypatch):
     dashboard = Watched()
-    draws, draw = [], plots.Plot.draw
-    monkeypatch.setattr(plots.Plot, "draw", lambda *args: draws.append(1) or draw(*args))
+    draws, draw = [], chart.Plot.draw
+    monkeypatch.setattr(chart.Plot, "draw", lambda *args: draws.append(1) or draw(*args))
     began = time.monotonic()
     for step in range(1, 100_001):
         dashboard.log(step, loss=math.sin(step))
@@ -198,7 +198,7 @@ def test_100_000_steps_send_little_and_seldom(monkeypatch):
 def test_an_old_run_is_sent_once_a_minute(monkeypatch):
     now, stills = [0.0], []
     clock = SimpleNamespace(**vars(time) | {"monotonic": lambda: now[0]})
-    for module in ("dashboard", "panel.progress"):
+    for module in ("dashboard", "panel"):
         monkeypatch.setattr(f"dtrain_nb.notebook.{module}.time", clock)
     dashboard = Dashboard(print, True, lambda key, data, _: stills.append(now[0]), Store())
     for now[0] in [2, *range(3600, 3780)]:

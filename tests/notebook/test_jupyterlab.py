@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from dtrain_nb.notebook.panel.plots import SCALE, WIDTH
+from dtrain_nb.notebook.chart import SCALE, WIDTH
 from tests.kernel import eventually
 from tests.notebook.lab import CHROMIUM, PANEL, open_lab
 

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from dtrain_nb.notebook.profile import report, straggler
+from dtrain_nb.notebook.reports import profile_report, straggler
 from dtrain_nb.pool.output.output import Screen
 from dtrain_nb.pool.transport.messages import RankProfile
 from tests.kernel import tidy_kernel  # noqa: F401
@@ -114,5 +114,5 @@ def test_even_ranks_and_a_folder_that_cannot_be_made(tmp_path):
     seconds = {"compute": 1.0, "collectives": 0.5, "data": 0.0, "idle": 0.1}
     profiles = [RankProfile(rank, seconds, {"<b>": 1.0}, 0) for rank in range(2)]
     assert straggler(profiles) == "No rank is a straggler."
-    html = report(profiles, tmp_path / "no" / "parent")._repr_html_()
+    html = profile_report(profiles, tmp_path / "no" / "parent")._repr_html_()
     assert "could not be saved" in html and "&lt;b&gt;" in html

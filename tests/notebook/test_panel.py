@@ -4,7 +4,7 @@ import random
 import pytest
 
 from dtrain_nb import ConfigError
-from dtrain_nb.notebook.curves import Store
+from dtrain_nb.notebook.panel import Store
 
 
 def add(store, rank, step, numbers, run=None):
