@@ -155,8 +155,12 @@ def test_encoded_prompts_sample_as_their_text_does(case):
     assert_close(ours, stock, rtol=1e-4, atol=1e-4)
 
 
-def test_the_loss_reads_nothing_back_from_the_device(case):
+def test_the_loss_reads_nothing_back_from_the_device(case, monkeypatch):
     """A meta tensor has no values, so any read of one raises."""
+    # Z-Image switches autocast off on its input's device, and the meta device has no autocast.
+    monkeypatch.setattr(
+        torch.amp, "autocast", lambda _, **options: torch.autocast("cpu", **options)
+    )
     model = getattr(tiny_pipelines.build(case.name), case.denoisers[0]).to("meta")
     batch = to_device(case.batch(0, 1), torch.device("meta"))
     for dropout, low in [(0, 0), (0.5 * bool(case.family.text_keys), 0.9)]:

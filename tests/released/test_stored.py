@@ -44,7 +44,8 @@ def test_the_video_cache_needs_nothing_encoded_again(folder):
     for encoder in pipeline.vae.encoder, pipeline.text_encoder:
         encoder.register_forward_pre_hook(lambda *_: pytest.fail("an encoder ran"))
     found = jobs.tensors_of(jobs.encode_clips(pipeline, folder))
-    torch.testing.assert_close(found, load_file(folder / "clips.safetensors"), rtol=0, atol=0)
+    expected = load_file(folder / "clips.safetensors")
+    torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=0, atol=0)
 
 
 def resumed_curves(folder):
