@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import nbformat
 
 from benchmarks.report import Row, report
-from dtrain_nb.cli.demo import execute
+from dtrain_nb.cli.main import execute
 
 RANKS, STEP_SECONDS = 2, 0.1
 BLOCK = 15  # steps: enough to spread the start of `fit`, few enough for drift to meet both loops

@@ -21,7 +21,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from nbdev.clean import clean_nb
 
-from dtrain_nb.cli.demo import execute
+from dtrain_nb.cli.main import execute
 
 ROOT = Path(__file__).parents[1]
 LIMIT_SECONDS = 900

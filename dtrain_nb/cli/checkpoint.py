@@ -19,11 +19,12 @@ from ..runtime.errors import CheckpointError, ConfigError, local_path, require
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #7a11c6c6
 def _is_one(path: Path) -> bool:
+    """Whether `path` is one checkpoint, and not a folder of them."""
     from dtrain_nb.checkpoint.store.manifest import MANIFEST, shard_name
 
-    return (path / shard_name(0)).exists() or (
-        (path / MANIFEST).exists() and not any(path.glob("step-*"))
-    )
+    if (path / shard_name(0)).exists():
+        return True
+    return (path / MANIFEST).exists() and not any(path.glob("step-*"))
 
 
 def _find(path: Path, step: int | None) -> list[tuple[int | None, Path]]:
@@ -47,18 +48,20 @@ def _list(args: argparse.Namespace) -> int:
 def _verify(args: argparse.Namespace) -> int:
     from dtrain_nb.checkpoint.store.manifest import check_files, read_manifest
 
-    found, failed = _find(args.folder, args.step), False
+    found = _find(args.folder, args.step)
     if not found:
         what = "no checkpoints" if args.step is None else f"no step {args.step}"
         raise CheckpointError(f"{args.folder} has {what}.")
+    status = 0
     for step, path in found:
         try:
             damage = check_files(path, read_manifest(path, step))
         except CheckpointError as error:
             damage = [str(error)]
         print(f"{path.name}: {'; '.join(damage) or 'sound'}")
-        failed = failed or bool(damage)
-    return int(failed)
+        if damage:
+            status = 1
+    return status
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #eca170fc
 def _open(path: Path, step: int | None) -> Any:
@@ -75,7 +78,8 @@ def _open(path: Path, step: int | None) -> Any:
     if not _is_one(path):
         return open_sound(path, step, World(0, 1, torch.device("cpu")))
     manifest = read_manifest(path, step)
-    if damage := check_files(path, manifest):
+    damage = check_files(path, manifest)
+    if damage:
         raise CheckpointError("; ".join(damage))
     return Reader(path, manifest)
 
@@ -85,22 +89,25 @@ def _open_base(given: str | None, base: dict[str, Any]) -> Any:
     from dtrain_nb.sharding.loading.loader import open_pretrained
     from dtrain_nb.sharding.loading.weights import Source
 
-    config, recorded = base.get("configs", {}).get("config.json", {}), dict(base["source"] or {})
-    grown = recorded.pop("vocabulary", None)
-    name = config.get("_class_name", *config.get("architectures", ()))
-    model_class = name and getattr(require(base["library"], "Merging"), name, None)
+    config = base.get("configs", {}).get("config.json", {})
+    name = config.get("_class_name", *config.get("architectures", ()))  # diffusers, transformers
+    model_class = getattr(require(base["library"], "Merging"), name, None) if name else None
     if not model_class:
         raise ConfigError(
             "The checkpoint leaves out its base, which is no stock model. Resume it, and call "
             "export_pretrained."
         )
+    recorded = dict(base["source"] or {})
+    resized = recorded.pop("vocabulary", None)  # its size before and after
+    changes: dict[str, Any] | None = None
+    if resized:
+        changes = {"vocab_size": resized[1]}
+        if "text_config" in config:
+            changes = {"text_config": changes}
     advice = "The checkpoint leaves out its base. Give the folder that has it with --base."
     if not (given or recorded):
         raise ConfigError(advice)
     source = Source(given, variant=recorded.get("variant")) if given else Source(**recorded)
-    changes = grown and {"vocab_size": grown[1]}
-    if changes and "text_config" in config:
-        changes = {"text_config": changes}
     try:
         # A pipeline's name serves too, and is all that diffusers' from_pretrained records.
         parts = [source.subfolder, recorded.get("subfolder"), "transformer", "unet"]
@@ -110,6 +117,10 @@ def _open_base(given: str | None, base: dict[str, Any]) -> Any:
     except ConfigError as error:
         raise ConfigError(f"{advice} Reading {source} failed: {error}") from error
     return {key: values[0] for key, values in found.items() if values}, weights.read
+
+# %% ../../nbs/api/cli/checkpoint.ipynb #9ca8da8e
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_DTYPES |= {name: name for name in _DTYPES.values()}
 
 
 def _export(args: argparse.Namespace) -> int:
@@ -151,19 +162,12 @@ def _import(args: argparse.Namespace) -> int:
     print(as_text(f"Imported {args.source} into {folder}", rows))
     return 0
 
-
+# %% ../../nbs/api/cli/checkpoint.ipynb #009475b4
 def _run(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
-    """Run `command` with warnings and errors of the disk as plain lines."""
+    """Run `command`, with its warnings as plain lines."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *rest, **more: print(message, file=sys.stderr)
-        try:
-            return command(args)
-        except OSError as error:
-            raise CheckpointError(str(error)) from error
-
-# %% ../../nbs/api/cli/checkpoint.ipynb #9ca8da8e
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_DTYPES |= {name: name for name in _DTYPES.values()}
+        return command(args)
 
 
 def _step(text: str) -> int:

@@ -19,8 +19,14 @@ PATIENCE_SECONDS = 120
 
 # %% ../../nbs/api/cli/doctor.ipynb #776d069b
 COLLECTIVES = (
-    *("all_reduce", "broadcast", "all_gather", "reduce_scatter"),
-    *("all_to_all", "send and receive", "subgroup", "objects"),
+    "all_reduce",
+    "broadcast",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "send and receive",
+    "subgroup",
+    "objects",
 )
 
 
@@ -34,7 +40,8 @@ def _try_collective(name: str) -> str:
     world = current_world()
     rank, size = world.rank, world.size
     mine = torch.full((1,), rank + 1.0, device=world.device)
-    each, result = [r + 1.0 for r in range(size)], mine.clone()
+    each = [r + 1.0 for r in range(size)]
+    result = mine.clone()
     if name in ("all_reduce", "subgroup"):
         dist.all_reduce(result, group=dist.new_group() if name == "subgroup" else None)
         expected = [sum(each)]
@@ -49,7 +56,8 @@ def _try_collective(name: str) -> str:
         dist.reduce_scatter(result, [mine.clone() for _ in each])
         expected = [sum(each)]
     elif name == "all_to_all":  # with uneven parts: rank r receives r + 1 values from each rank
-        result, counts = mine.new_empty(size * (rank + 1)), list(range(1, size + 1))
+        result = mine.new_empty(size * (rank + 1))
+        counts = list(range(1, size + 1))
         dist.all_to_all_single(result, mine.repeat(sum(counts)), [rank + 1] * size, counts)
         expected = [value for value in each for _ in range(rank + 1)]
     elif name == "send and receive":
@@ -97,8 +105,9 @@ def _check(pool: Pool, label: str, function: Callable[..., str], *arguments: str
     try:
         _row(label, "; ".join(dict.fromkeys(pool.call(function, *arguments))))
     except RankError as error:
-        late = timers[0].finished.is_set()
-        _row(label, f"FAILED: {f'no answer in {PATIENCE_SECONDS} s' if late else error.message}")
+        timed_out = timers[0].finished.is_set()
+        cause = f"no answer in {PATIENCE_SECONDS} s" if timed_out else error.message
+        _row(label, f"FAILED: {cause}")
         return False
     finally:
         for timer in timers:
@@ -122,5 +131,5 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("doctor", help="check versions, devices and collectives")
     parser.add_argument("-n", "--num-processes", type=int, metavar="N", help="ranks to start")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or npu")
-    parser.add_argument("--share-devices", action="store_true", help="let ranks outnumber cards")
+    parser.add_argument("--share-devices", action="store_true", help="let ranks outnumber GPUs")
     parser.set_defaults(run=_run)

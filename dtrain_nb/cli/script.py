@@ -17,316 +17,377 @@ from pathlib import Path
 from textwrap import wrap
 from typing import Any
 
-from .cells import Piece, pieces_of, read_cells, statements_of
-from .effects import Effects, Program, with_same_values
-from .preamble import add_checksum, is_unedited, preamble
+from dtrain_nb.cli.cells import (
+    Effects,
+    Piece,
+    Program,
+    imports_of,
+    pieces_of,
+    read_cells,
+    read_statement,
+    running_nodes,
+    statements_of,
+    with_same_values,
+)
 from ..pool.namespace.names import names_in, root_and_path
 from ..pool.namespace.needs import PREDEFINED
 from ..runtime.errors import ConfigError, local_path
+from ..runtime.hashing import Hasher64
 
 # %% ../../nbs/api/cli/script.ipynb #86814e91
 _MUTATORS = {"append", "extend", "insert", "update", "add", "pop", "remove", "clear", "sort"}
-_PREDEFINED_IMPORTS = re.compile(
-    r"(?m)^import (?:.*, )?(?:torch\.distributed as (?=dist))?(torch|dist)\b(?! as)"
-)
-
-
-def _receivers(code: str) -> set[str]:
-    """The names whose methods the code calls, which may change them in place."""
-    called = (node.func for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call))
-    return {root_and_path(f)[0] for f in called if not isinstance(f, ast.Name)}
-
-
-def _imported(code: str) -> set[str]:
-    return set(re.findall(r"\w+", " ".join(re.findall(r"(?m)^(?:from .*)?import .*", code))))
+_OTHER_SIDE = {"ranks": "notebook", "notebook": "ranks"}
 
 
 class _Step:
     """A piece, and the names that it uses."""
 
     def __init__(self, piece: Piece, effects: Sequence[Effects] = ()) -> None:
-        self.piece, self.effects = piece, effects
-        self.side = "ranks" if piece.kind in ("ranks", "push") else "notebook"
-        names = names_in(piece.code if piece.kind in ("ranks", "notebook") else "")
-        moved = set(piece.options.names if piece.kind in ("push", "pull") else ())
-        self.reads = names.required | names.optional | names.late
-        self.late, self.certain = names.late, names.stored | moved
-        self.writes = self.certain.union(names.perhaps_stored, *(one.rebinds for one in effects))
-        self.edits = {name for name, _ in names.perhaps_assigned}  # surely, unlike `mutates`
-        self.mutates = self.edits | _receivers(piece.code) if piece.kind == "notebook" else set()
-        self.edits |= self.mutates if _MUTATORS & names.top_words else set()
+        self.piece = piece
+        self.effects = effects
         self.once = any(one.once for one in effects)
-        self.needs: dict[str, set[str]] = {"ranks": set(), "notebook": set()}
-        if moved:  # a pull reads on the ranks and writes in the notebook; a push the reverse
-            self.needs[_other(self.side)] = moved
+        self.side = "ranks" if piece.kind in ("ranks", "push") else "notebook"
+        names = names_in(piece.python)
+        self.reads = names.required | names.optional | names.late
+        self.late = names.late  # read whenever its functions are called
+        self.always_writes = set(names.stored)
+        self.needs: dict[str, set[str]] = {"ranks": set(), "notebook": set()}  # by whose value
+        if piece.kind in ("push", "pull"):  # it reads on one side, and writes on the other
+            self.needs[_OTHER_SIDE[self.side]] = set(piece.options.names)
+            self.always_writes = set(piece.options.names)
+        rebinds = (one.rebinds for one in effects)
+        self.writes = self.always_writes.union(names.perhaps_stored, *rebinds)
+        tree = ast.parse(piece.python)
+        self.imports = {item for node in running_nodes(tree) for item in imports_of(node).items()}
+        # In place, `x.a = 1` changes x, and any `x.method()` may. With `append`, it likely does.
+        self.edits = {name for name, _ in names.perhaps_assigned}
+        called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+        owners = {root_and_path(f)[0] for f in called if not isinstance(f, ast.Name)}
+        self.may_edit = self.edits | owners
+        if _MUTATORS & names.top_words:
+            self.edits |= owners
         self.on_rank_0 = False
-        self.on_all_ranks = piece.code  # the code, if it runs there
+        self.code_for_all = piece.code  # the code, if it runs on every rank
         self.wanted: set[str] = set()  # the names that all ranks need afterwards
         self.handles: set[str] = set()  # the open files so far, which are rank 0's own
         self.definitions: set[str] = set()  # the imports and functions so far
-
-
-def _other(side: str) -> str:
-    return "ranks" if side == "notebook" else "notebook"
 
 
 def _steps_of(piece: Piece, program: Program) -> Iterator[_Step]:
     statements = statements_of(piece.code) if piece.kind == "notebook" else []
     if not statements:
         yield _Step(piece)
-    found = [
-        (text, program.read(node), with_same_values(text, program)) for node, text in statements
-    ]
+    found = []
+    for node, text in statements:
+        effect = read_statement(node, program)
+        if effect.once and effect.everywhere:
+            raise ConfigError(
+                f"Cell {piece.cell}: one statement has both `{effect.once[0]}`, which a script "
+                f"must run once, and `{effect.everywhere[0]}`, which it must run on every rank. "
+                "Give each its own statement at the top level of the cell."
+            )
+        found.append((text, effect, with_same_values(text, program)))
     notes = piece.notes
     for _, group in groupby(found, key=lambda statement: bool(statement[1].once)):
-        texts, effects, on_all_ranks = zip(*group, strict=True)
+        texts, effects, texts_for_all = zip(*group, strict=True)
         step = _Step(replace(piece, code="".join(texts), notes=notes), effects)
-        step.on_all_ranks, step.handles = "".join(on_all_ranks), set(program.handles)
+        step.code_for_all = "".join(texts_for_all)
+        step.handles = set(program.handles)
         step.definitions = {*program.imports, *program.functions}
         notes = []  # they go above the first step
         yield step
 
-# %% ../../nbs/api/cli/script.ipynb #b1d10492
-def _require_one_place(step: _Step) -> None:
-    for effect in step.effects:
-        if effect.once and effect.everywhere:
-            raise ConfigError(
-                f"Cell {step.piece.cell}: one statement has both `{effect.once}`, which a script "
-                f"must run once, and `{effect.everywhere}`, which it must run on every rank. Give "
-                "each its own statement at the top level of the cell."
-            )
-
-
+# %% ../../nbs/api/cli/script.ipynb #7e45ea7f
 def _plan(steps: list[_Step]) -> None:
     """Fill in what each step needs, and choose the ordinary code that runs on rank 0 alone."""
+    modules = {name for step in steps for name, _ in step.imports}
     late: dict[str, set[str]] = {"ranks": set(), "notebook": set()}
-    pulled: set[str] = set()
-    modules = set[str]().union(
-        *(_imported(step.piece.code) for step in steps if step.piece.kind != "text")
-    )
+    pulled: set[str] = set()  # and whatever was derived from those
     for step in steps:
-        _require_one_place(step)
-        step.mutates -= modules
+        step.may_edit -= modules  # `plt.plot()` doesn't change `plt`
         late[step.side] |= step.late
         if step.piece.kind in ("ranks", "notebook"):
             step.needs[step.side] = step.reads | late[step.side] | late["notebook"]
-        if step.side == "notebook" and (step.piece.kind == "pull" or step.reads & pulled):
-            pulled |= step.writes | step.mutates
         step.on_rank_0 = step.piece.kind == "notebook" and bool(step.reads & pulled)
-    needed: set[str] = set()
+        if step.on_rank_0 or step.piece.kind == "pull":
+            pulled |= step.writes | step.may_edit
+
     held = modules.union(*(step.needs["ranks"] for step in steps))  # under any name, perhaps
+    read_by_ranks = {name for step in steps if step.side == "ranks" for name in step.reads}
     writing_cells = {step.piece.cell for step in steps if step.once}
-    read_by_ranks = set[str]().union(*(step.reads for step in steps if step.side == "ranks"))
+    needed: set[str] = set()  # by later code that runs on every rank
     ranks_follow = False
     for step in reversed(steps):
         ranks_follow |= step.piece.kind == "ranks"
         step.wanted = (needed | late["notebook"]) - (step.handles - read_by_ranks)
-        # The rest of a last report may write in ways that we don't know.
-        if step.piece.kind == "notebook" and step.piece.cell in writing_cells and not ranks_follow:
+        if step.once:
             step.on_rank_0 = True
-        step.on_rank_0 &= not (ranks_follow and step.edits & held)
-        step.on_rank_0 &= not (step.writes | step.mutates) & step.wanted
-        step.on_rank_0 &= not any(effect.everywhere for effect in step.effects)
-        step.on_rank_0 |= step.once
+        elif (
+            (step.writes | step.may_edit) & step.wanted
+            or (ranks_follow and step.edits & held)
+            or any(effect.everywhere for effect in step.effects)
+        ):
+            step.on_rank_0 = False
+        elif step.piece.kind == "notebook" and step.piece.cell in writing_cells:
+            # The rest of a final report may write in ways that we don't recognize.
+            step.on_rank_0 |= not ranks_follow
         if not step.on_rank_0:
-            needed = (needed - step.certain) | step.reads
-            needed |= step.needs["notebook"] if step.piece.kind == "push" else set()
-        elif step.once:  # it passes on what it binds
-            needed -= step.certain
+            needed = (needed - step.always_writes) | step.reads
+        if step.once:  # it passes on what it binds
+            needed -= step.always_writes
+        if step.piece.kind == "push":
+            needed |= step.needs["notebook"]
+
+# %% ../../nbs/api/cli/script.ipynb #4e36a404
+class _Holders:
+    """Whose value each name holds. It adds the calls that swap them to `lines`."""
+
+    def __init__(self, lines: list[str]) -> None:
+        self._lines = lines
+        self.holder = dict.fromkeys(PREDEFINED, "ranks")
+        self.aside: set[tuple[str, str]] = set()  # a name, and the side whose value is kept
+
+    def take(self, name: str, side: str, later: list[_Step]) -> None:
+        """Let `side` have `name`, setting the other side's value aside if it is still wanted."""
+        other = _OTHER_SIDE[side]
+        wanted = name in PREDEFINED or any(name in step.needs[other] for step in later)
+        if self.holder.get(name) == other and wanted:
+            self._lines.append(f'_pool.set_aside("{name}", "{other}")')
+            self.aside.add((name, other))
+        self.holder[name] = side
+
+    def prepare(self, step: _Step, later: list[_Step]) -> None:
+        """Bring back the values that `step` reads, and set aside those that it would replace."""
+        for side, names in step.needs.items():
+            if side == step.side == "ranks":
+                names = names | PREDEFINED
+            for name in sorted(names):
+                if (name, side) in self.aside and self.holder[name] != side:
+                    self.take(name, side, later)
+                    self._lines.append(f'_pool.bring_back("{name}", "{side}")')
+        # Importing torch or dist binds what the ranks have already.
+        same = step.imports & {("torch", "torch"), ("dist", "torch.distributed")}
+        for name in sorted(step.writes - {name for name, _ in same}):
+            if step.piece.kind == "push":  # both sides now mean the same value
+                self.aside -= {(name, "ranks"), (name, "notebook")}
+                self.holder.pop(name, None)
+            else:
+                self.take(name, step.side, later)
 
 # %% ../../nbs/api/cli/script.ipynb #38ade46a
 def _indent(code: str) -> str:
     """Indent `code`, but not inside its strings."""
-    inside: set[int] = set()
     tree = ast.parse(code)
+    inside: set[int] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant | ast.JoinedStr):
             inside.update(range(node.lineno + 1, (node.end_lineno or 0) + 1))
-    lines = enumerate(code.split("\n") + ["pass"] * (not tree.body), start=1)
+    if not tree.body:
+        code += "\npass"
+    lines = enumerate(code.split("\n"), start=1)
     return "\n".join(line if n in inside or not line else f"    {line}" for n, line in lines)
 
-# %% ../../nbs/api/cli/script.ipynb #df0c91d0
-def _has_work(piece: Piece) -> bool:
-    is_code = piece.kind in ("ranks", "notebook")
-    return piece.kind == "pull" or (is_code and bool(ast.parse(piece.code).body))
 
+def _has_code(piece: Piece) -> bool:
+    return bool(ast.parse(piece.python).body)
 
+# %% ../../nbs/api/cli/script.ipynb #b14cf3a3
 class _Writer:
-    """Turns steps into lines, following whose value each name holds."""
+    """Turns steps into the script's `lines`."""
 
-    def __init__(self, steps: list[_Step]) -> None:
-        self.steps, self.lines = steps, list[str]()
-        self.side, self.cell = "ranks", 0
-        self.holder = dict.fromkeys(PREDEFINED, "ranks")
-        self.aside: set[tuple[str, str]] = set()
-        self.variables: set[str] = set()  # the notebook's, without its modules and definitions
-        self.in_use: set[str] = set()  # those of them that the ranks have got
-        self.sent: set[str] = set()  # or once had
-        for index, step in enumerate(steps):
-            self._write(step, steps[index + 1 :])
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._holders = _Holders(self.lines)
+        self._side = "ranks"
+        self._cell = 0
+        self._variables: set[str] = set()  # the notebook's, without its modules and definitions
+        self._in_use: set[str] = set()  # those of them that the ranks have got
+        self._sent: set[str] = set()  # or once had
 
-    def _take(self, name: str, side: str, later: list[_Step]) -> None:
-        """Let `side` have `name`, setting the other side's value aside if it is still wanted."""
-        other = _other(side)
-        wanted = name in PREDEFINED or any(name in step.needs[other] for step in later)
-        if self.holder.get(name) == other and wanted:
-            self.lines.append(f'_pool.set_aside("{name}", "{other}")')
-            self.aside.add((name, other))
-        self.holder[name] = side
-
-    def _restore(self, step: _Step, later: list[_Step]) -> None:
-        for side, names in step.needs.items():
-            for name in sorted(names | PREDEFINED if side == step.side == "ranks" else names):
-                if (name, side) in self.aside and self.holder[name] != side:
-                    self._take(name, side, later)
-                    self.lines.append(f'_pool.bring_back("{name}", "{side}")')
-
-    def _write(self, step: _Step, later: list[_Step]) -> None:
+    def write(self, step: _Step, later: list[_Step]) -> None:
         piece = step.piece
         if piece.kind == "text":
-            lines = [
-                part for line in piece.code.strip().splitlines() for part in wrap(line, 98) or [""]
-            ]
-            self.lines += ["", *(f"# {line}".rstrip() for line in lines)]
+            self.lines.append("")
+            for line in piece.code.strip().splitlines():
+                self.lines += [f"# {part}" for part in wrap(line, 98)] or ["#"]
             return
-        if piece.cell != self.cell:
+        if piece.cell != self._cell:
             self.lines += ["", f"# %% Cell {piece.cell}"]
-            self.cell = piece.cell
+            self._cell = piece.cell
         self.lines += [f"# NOTE: {note}" for note in piece.notes]
-        code = (piece.code if step.on_rank_0 else step.on_all_ranks).strip("\n")
-        if piece.kind in ("ranks", "notebook") and ast.parse(code).body and step.side != self.side:
+        if _has_code(piece) and step.side != self._side:
             self.lines.append(f"_pool.enter_{step.side}()")
-            self.side = step.side
-        self._restore(step, later)
-        written = sorted(step.writes - set(_PREDEFINED_IMPORTS.findall(code)))
-        for name in written:
-            if piece.kind == "push":
-                self.aside -= {(name, "ranks"), (name, "notebook")}
-                self.holder.pop(name, None)  # both sides now mean the same value
-            else:
-                self._take(name, step.side, later)
-        self.lines.append(self._code(step, code, later))
-        for name in written:
-            hides_theirs = (name, "ranks") in self.aside and name not in PREDEFINED
-            if piece.kind == "notebook" and hides_theirs:
-                was_sent = ", was_sent=True" if name in self.sent else ""
-                self.lines.append(f'_pool.overwrite("{name}"{was_sent})')
+            self._side = step.side
+        self._holders.prepare(step, later)
+        self.lines.append(self._code(step, later))
+        for name in sorted(step.writes - PREDEFINED):
+            if piece.kind == "notebook" and (name, "ranks") in self._holders.aside:
+                was_sent = ", was_sent=True" if name in self._sent else ""
+                self.lines.append(f'_pool.overwrite("{name}"{was_sent})')  # the last write wins
         if step.side == "ranks":
-            self.in_use |= step.needs["ranks"] & self.variables
-            self.sent |= self.in_use
+            self._in_use |= step.needs["ranks"] & self._variables
+            self._sent |= self._in_use
         else:
-            self.variables |= step.writes - step.definitions
-            self.in_use -= step.certain
+            self._variables |= step.writes - step.definitions
+            self._in_use -= step.always_writes
 
-    def _alone(self, step: _Step, code: str, later: list[_Step]) -> str:
-        """`code` on rank 0, and then what it did for all ranks, if they have more to do."""
-        if all(other.on_rank_0 or not _has_work(other.piece) for other in later):
-            return f"if _pool.alone():\n{_indent(code)}"
-        names, watch = step.writes & step.wanted, set[str]()
+    def _code(self, step: _Step, later: list[_Step]) -> str:
+        kind, options = step.piece.kind, step.piece.options
+        if step.on_rank_0:
+            return self._on_rank_0(step, later)
+        code = step.code_for_all.strip("\n")
+        if kind == "notebook":
+            return code
+        if kind == "pull":
+            source = None if options.all else options.rank
+            return "\n".join(f'{name} = _pool.pull("{name}", {source})' for name in options.names)
+        if kind in ("init", "push"):
+            return f"# {code}"
+        if options.ranks:
+            code = f"if _pool.rank in {options.ranks}:\n{_indent(code)}"
+        return f"{code}\n_pool.barrier()"  # a cell ends on every rank before the next begins
+
+    def _on_rank_0(self, step: _Step, later: list[_Step]) -> str:
+        """The step on rank 0, and then what it did for all ranks, if they have more to do."""
+        code = _indent(step.piece.code.strip("\n"))
+        for_all = [other.piece for other in later if not other.on_rank_0]
+        if not any(piece.kind == "pull" or _has_code(piece) for piece in for_all):
+            return f"if _pool.alone():\n{code}"
+        names = step.writes & step.wanted
+        watch: set[str] = set()
         # Any call may change a value in place, so the script compares them before and after.
         if not (step.once and all(effect.only_writes for effect in step.effects)):
-            watch = self.variables & (step.wanted | self.in_use) - names
-            watch = {name for name in watch if self.holder.get(name) != "ranks"}
+            watch = (self._variables & (step.wanted | self._in_use)) - names
+            watch = {name for name in watch if self._holders.holder.get(name) != "ranks"}
         before = f"watch={sorted(watch)}" if watch else ""
-        after = [str(step.piece.cell)]
+        after = str(step.piece.cell)
         if names:
-            after.append(f"names={sorted(names)}")
-        if watch & self.in_use:
-            after.append(f"in_use={sorted(watch & self.in_use)}")
-        return f"if _pool.alone({before}):\n{_indent(code)}\n_pool.share({', '.join(after)})"
+            after += f", names={sorted(names)}"
+        if watch & self._in_use:
+            after += f", in_use={sorted(watch & self._in_use)}"
+        return f"if _pool.alone({before}):\n{code}\n_pool.share({after})"
 
-    def _code(self, step: _Step, code: str, later: list[_Step]) -> str:
-        piece, options = step.piece, step.piece.options
-        if piece.kind == "pull":
-            source = "None" if options.all else options.rank
-            return "\n".join(f'{name} = _pool.pull("{name}", {source})' for name in options.names)
-        if piece.kind in ("init", "push"):
-            return f"# {code}"
-        if step.on_rank_0:
-            return self._alone(step, code, later)
-        if piece.kind == "ranks" and options.ranks:
-            return f"if _pool.rank in {options.ranks}:\n{_indent(code)}\n_pool.barrier()"
-        # In the notebook, a cell ends on every rank before the next begins.
-        return code + "\n_pool.barrier()" * (piece.kind == "ranks")
-
-# %% ../../nbs/api/cli/script.ipynb #c567d3a0
-def _note_live_work(pieces: list[Piece]) -> None:
-    background = None
-    for piece in (piece for piece in pieces if piece.kind != "text"):
-        if background not in (None, piece.cell) and piece.kind in ("ranks", "push", "pull"):
-            piece.notes.append(f"this runs after cell {background} ends, not between its steps")
-        if piece.kind == "ranks" and piece.options.background:
-            background = piece.cell
-        elif re.search(r"# %dist_(wait|interrupt|reset|shutdown)\b", piece.code):
-            background = None
-        if piece.kind == "ranks" and "breakpoint" in names_in(piece.code).loaded:
-            piece.notes.append("breakpoint() has no prompt under a launcher: take it out")
-
-
+# %% ../../nbs/api/cli/script.ipynb #8c2c2dbd
 def _add_notes(steps: list[_Step]) -> None:
-    inits = [step.piece for step in steps if step.piece.kind == "init"]
-    for piece in inits[1:]:
-        piece.notes.append(
-            f"`{piece.code}` is left out: the launcher sets the number of ranks once"
-        )
-    for piece in (piece for piece in inits[:1] if piece.options.devices):
-        piece.notes.append("--devices is left out: choose the cards where you launch the script")
-    _note_live_work([step.piece for step in steps])
+    has_started = False
+    background = None  # the number of the cell that would still be running
     shared: set[str] = set()  # in the script, one object serves both sides
     for step in steps:
-        if step.piece.kind == "push":
+        piece, notes = step.piece, step.piece.notes
+        if piece.kind == "init":
+            if has_started:
+                notes.append(f"`{piece.code}` is left out: the launcher starts the ranks once")
+            elif piece.options.devices:
+                notes.append("--devices is left out: choose the GPUs where you launch the script")
+            has_started = True
+        if background not in (None, piece.cell) and piece.kind in ("ranks", "push", "pull"):
+            notes.append(f"this runs after cell {background} ends, not between its steps")
+        if piece.kind == "ranks" and piece.options.background:
+            background = piece.cell
+        elif re.search(r"# %dist_(wait|interrupt|reset|shutdown)\b", piece.python):
+            background = None
+        if piece.kind == "push":
             for name in sorted(step.writes & shared):
-                step.piece.notes.append(f"pushing `{name}` won't undo the ranks' changes in place")
-        shared = shared | step.reads if step.piece.kind == "ranks" else shared - step.writes
+                notes.append(f"pushing `{name}` won't undo the ranks' changes in place")
+        if piece.kind == "ranks":
+            if "breakpoint" in names_in(piece.code).loaded:
+                notes.append("breakpoint() has no prompt under a launcher: take it out")
+            shared |= step.reads
+        else:
+            shared -= step.writes
+
+# %% ../../nbs/api/cli/script.ipynb #4966d44a
+_START = '''\
+"""Written by `dtrain script` from {name}.
+
+Run it with:  torchrun --nproc-per-node {count} FILE
+or with `accelerate launch`, `srun python` or plain `python`.
+"""
+{future}
+import torch
+import torch.distributed as dist
+
+from dtrain_nb.cli.script_pool import ScriptPool
+
+_pool = ScriptPool(globals(), "{device}")
+rank, world_size, device = _pool.rank, _pool.world.size, _pool.world.device
+'''
+_ACCELERATE_ON_CPU = """
+if device.type == "cpu":  # or a plain Accelerator() would see one process
+    import os
+
+    import accelerate
+
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    accelerate.PartialState(cpu=True)
+"""
 
 
-def _take_future_imports(piece: Piece) -> list[str]:
+def _take_future_imports(piece: Piece) -> str:
     """Take them out of `piece`, since a script allows them only at its top."""
-    found = [s for s in ast.parse(piece.code).body if getattr(s, "module", "") == "__future__"]
-    for statement in found:
-        source = ast.get_source_segment(piece.code, statement) or ""
-        *before, rest = piece.code.split("\n", statement.lineno - 1)
-        piece.code = "\n".join(
-            [*before, rest.replace(source, "pass" + "\n" * source.count("\n"), 1)]
-        )
-    return [ast.unparse(statement) for statement in found]
+    statements = statements_of(piece.python)
+    future = [text for node, text in statements if getattr(node, "module", "") == "__future__"]
+    if future:
+        piece.code = "".join(text for _, text in statements if text not in future)
+    return "".join(f"\n{text}" for text in future)
 
 
 def to_script(cells: list[tuple[str, str]], notebook: str) -> tuple[str, list[str]]:
     """The script for the cells of the file `notebook`, and notes on what will differ."""
     pieces = [piece for n, cell in enumerate(cells, start=1) for piece in pieces_of(n, *cell)]
-    future: list[str] = []
-    for piece in (piece for piece in pieces if piece.kind in ("notebook", "ranks")):
-        future += _take_future_imports(piece)
+    future = "".join(map(_take_future_imports, pieces))
     program = Program(Path(notebook).parent)
     steps = [step for piece in pieces for step in _steps_of(piece, program)]
     _plan(steps)
     _add_notes(steps)
-    if clash := next((s for s in steps if "_pool" in s.writes), None):
-        raise ConfigError(
-            f"Cell {clash.piece.cell} binds `_pool`, which the script needs. Rename it."
-        )
-    options = next((piece.options for piece in pieces if piece.kind == "init"), None)
-    body = "\n".join(_Writer(steps).lines)
-    notes = [f"Cell {piece.cell}: {note}" for piece in pieces for note in piece.notes]
-    return preamble(Path(notebook).name, options, future, body) + body + "\n", notes
+    writer = _Writer()
+    for index, step in enumerate(steps):
+        if "_pool" in step.writes:
+            raise ConfigError(
+                f"Cell {step.piece.cell} binds `_pool`, which the script needs. Rename it."
+            )
+        writer.write(step, later=steps[index + 1 :])
+    body = "\n".join(writer.lines) + "\n"
+    init = next((piece.options for piece in pieces if piece.kind == "init"), None)
+    start = _START.format(
+        name=ascii(Path(notebook).name).replace('"', "'"),
+        count=getattr(init, "num_processes", None) or "auto",
+        device=getattr(init, "device", "auto"),
+        future=future,
+    )
+    if "accelerat" in body.lower():
+        start += _ACCELERATE_ON_CPU
+    if "display(" in body:
+        start += "\nfrom IPython.display import display\n"
+    return start + body, [f"Cell {piece.cell}: {note}" for piece in pieces for note in piece.notes]
 
-# %% ../../nbs/api/cli/script.ipynb #d29ab975
+# %% ../../nbs/api/cli/script.ipynb #94e4e5ca
+_CHECKSUM = b"\n# dtrain script checksum: "
+
+
+def _with_checksum(script: bytes) -> bytes:
+    return script + _CHECKSUM + Hasher64(script).hexdigest().encode() + b"\n"
+
+
+def _is_unedited(script: bytes) -> bool:
+    return _with_checksum(script.rpartition(_CHECKSUM)[0]) == script
+
+
 def _run(options: Namespace) -> int:
     source = Path(options.notebook)
     text, notes = to_script(read_cells(source), options.notebook)
+    script = _with_checksum(text.encode())
     if options.output:
         target = local_path("--output", options.output)
-        if target.exists() and (target.samefile(source) or not options.force):
-            written = target.read_text(encoding="utf-8", errors="replace")
-            if not is_unedited(written):
-                raise ConfigError(
-                    f"{target} exists, and isn't a script as this command left it. Choose "
-                    "another name, or replace it with --force."
-                )
-        target.write_text(add_checksum(text), encoding="utf-8")
+        is_protected = target.exists() and (target.samefile(source) or not options.force)
+        if is_protected and not _is_unedited(target.read_bytes()):
+            raise ConfigError(
+                f"{target} exists, and was edited or not written by this command. Choose "
+                "another name, or replace it with --force."
+            )
+        target.write_bytes(script)
     else:
-        print(add_checksum(text), end="")
+        print(script.decode(), end="")
     for note in notes:
         print(note, file=sys.stderr)
     return 0

@@ -9,13 +9,12 @@ __all__ = ['ScriptPool']
 import io
 import os
 import pickle
-import random
+import secrets
 import sys
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 
@@ -31,25 +30,33 @@ from ..pool.namespace.seeds import Seeds
 from ..pool.namespace.tracking import probe
 from ..runtime.collectives import from_first_rank, gather_objects, together
 from ..runtime.errors import ConfigError
+from ..runtime.rng import preserve_rng_state, rng_state, seed_generators, set_rng_state
 from ..runtime.tensors import whole_tensor
 from ..runtime.world import init_distributed
 
 # %% ../../nbs/api/cli/script_pool.ipynb #fba11455
 def _own_state() -> dict[str, Any]:
-    return {
-        "python": random.getstate(),
-        "numpy": numpy.random.get_state(),
-        "torch": torch.get_rng_state(),
-        "folder": os.getcwd(),
-    }
+    return {"rng": rng_state(), "folder": os.getcwd()}
 
 
 def _set_own_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    numpy.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
+    set_rng_state(state["rng"])
     with suppress(OSError):  # another machine may lack the folder
         os.chdir(state["folder"])
+
+
+def _follow_rank_0(
+    state: dict[str, Any], path: list[str], environment: dict[str, Any], settings: dict[str, Any]
+) -> None:
+    _set_own_state(state)
+    sys.path[:] = path
+    for name, value in environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    for name, entries in settings.items():
+        write_setting(name, entries)
 
 # %% ../../nbs/api/cli/script_pool.ipynb #db976557
 _Pickled = tuple[bytes, list[bytearray]]
@@ -57,7 +64,8 @@ _Pickled = tuple[bytes, list[bytearray]]
 
 def _dumps(values: dict[str, Any], common: dict[str, Any]) -> _Pickled:
     names = {id(value): name for name, value in common.items() if kind_of(value) != "constant"}
-    file, buffers = io.BytesIO(), list[bytearray]()
+    file = io.BytesIO()
+    buffers: list[bytearray] = []
     pickler = Pickler(file, lambda buffer: buffers.append(bytearray(buffer.raw())))
     pickler.persistent_id = lambda value: names.get(id(value))
     pickler.dump(values)
@@ -80,84 +88,19 @@ def _sharing_parts(values: dict[str, Any], others: dict[str, Any]) -> list[str]:
     copied = {id(part): part for part in parts if id(part) not in by_name}
     return [name for name, value in others.items() if any(id(p) in copied for p in walk([value]))]
 
-# %% ../../nbs/api/cli/script_pool.ipynb #ed456476
-def _pulled(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_pulled(item) for item in value)
-    if isinstance(value, dict):
-        return {key: _pulled(item) for key, item in value.items()}
-    if isinstance(value, torch.Tensor):
-        return whole_tensor(value).cpu()
-    return value
+# %% ../../nbs/api/cli/script_pool.ipynb #bc5b5608
+class _Baseline:
+    """What rank 0 had at `time`, as it began to run alone."""
 
-# %% ../../nbs/api/cli/script_pool.ipynb #b69abb47
-class ScriptPool:
-    """Stands in for the pool in the script whose globals are `namespace`."""
+    def __init__(self, namespace: dict[str, Any], watch: Collection[str], time: int) -> None:
+        self.time = time
+        self.environment = dict(os.environ)
+        self._namespace = namespace
+        self._code = {n: v for n, v in namespace.items() if kind_of(v) in ("class", "function")}
+        self._digests = {name: probe(namespace[name]).digest for name in watch if name in namespace}
 
-    def __init__(self, namespace: dict[str, Any], device: str = "auto") -> None:
-        self.world, self._namespace = init_distributed(device), namespace
-        self.rank = self.world.rank
-        self._aside: dict[tuple[str, str], Any] = {}
-        self._states = {"ranks": _own_state()}
-        random.seed()
-        numpy.random.seed()
-        torch.default_generator.seed()
-        self._states["notebook"] = _own_state()
-        _set_own_state(self._states["ranks"])
-        self._folder = os.getcwd()  # the notebook's, as the ranks last got it
-        self._settings = ProcessSettings(Seeds(namespace))
-        self._time = self._entered = self._left = 0
-        self._is_alone = False
-        # These three are from the moment when rank 0 went on alone.
-        self._environment: dict[str, str] = {}
-        self._digests: dict[str, int | None] = {}
-        self._code: dict[str, Any] = {}  # the cells' classes and functions
-
-    def barrier(self) -> None:
-        """Wait for all ranks."""
-        dist.barrier()
-
-    def _now(self) -> int:
-        """A time that is later than every write to a setting so far."""
-        self._time += 1
-        self._settings.observe(self._time, [])
-        return self._time
-
-    def enter_notebook(self) -> None:
-        """Ordinary cells follow. They draw from one random state that all ranks share."""
-        self._states["ranks"] = _own_state()
-        _set_own_state(from_first_rank(self._states["notebook"]))
-        self._entered = self._now()
-
-    def enter_ranks(self) -> None:
-        """Distributed cells follow, with the seeds and the folder that the notebook has set."""
-        self._now()
-        seeds = from_first_rank(self._settings.written_since("seeds", self._entered))
-        self._states["notebook"] = _own_state()
-        if os.getcwd() != self._folder:
-            self._states["ranks"]["folder"] = self._folder = os.getcwd()
-        _set_own_state(self._states["ranks"])
-        write_setting("seeds", seeds)
-
-    def same(self, value: Any) -> Any:
-        """Rank 0's `value`."""
-        return from_first_rank(value)
-
-    def alone(self, watch: Collection[str] = ()) -> bool:
-        """True on rank 0, which goes on alone until `share`, and may change those in `watch`."""
-        if not self._is_alone:
-            self.barrier()  # the others may still be reading a file that it will change
-        self._is_alone = True
-        if self.rank == 0:
-            self._left, self._environment = self._now(), dict(os.environ)
-            present = self._namespace.items()
-            self._code = {n: v for n, v in present if kind_of(v) in ("class", "function")}
-            self._digests = {name: probe(value).digest for name, value in present if name in watch}
-        return self.rank == 0
-
-    def _changed_values(
-        self, cell: int, names: Collection[str], in_use: Collection[str]
-    ) -> _Pickled:
+    def changes(self, cell: int, names: Collection[str], in_use: Collection[str]) -> _Pickled:
+        """The values of `names`, and of the watched variables that have changed."""
         values = {name: self._namespace[name] for name in names if name in self._namespace}
         common = dict(self._code)
         for name in self._digests.keys() & self._namespace.keys():
@@ -179,33 +122,88 @@ class ScriptPool:
                 )
         return _dumps(values, common)
 
-    def share(self, cell: int, names: Collection[str] = (), in_use: Collection[str] = ()) -> None:
-        """Give all ranks the `names` that rank 0 has bound alone, and all that it has changed.
+# %% ../../nbs/api/cli/script_pool.ipynb #ed456476
+def _pulled(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_pulled(item) for item in value)
+    if isinstance(value, dict):
+        return {key: _pulled(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return whole_tensor(value).cpu()
+    return value
 
-        Values of the ranks' own may hold those `in_use`, so a copy wouldn't do.
-        """
+# %% ../../nbs/api/cli/script_pool.ipynb #b69abb47
+class ScriptPool:
+    """Stands in for the pool in the script whose globals are `namespace`."""
+
+    def __init__(self, namespace: dict[str, Any], device: str = "auto") -> None:
+        self.world = init_distributed(device)
+        self.rank = self.world.rank
+        self._namespace = namespace
+        self._aside: dict[tuple[str, str], Any] = {}  # by name and side
+        self._ranks_state = _own_state()
+        with preserve_rng_state():
+            seed_generators(secrets.randbits(64))
+            self._notebook_state = _own_state()
+        self._folder = os.getcwd()  # the notebook's, as the ranks last got it
+        self._settings = ProcessSettings(Seeds(namespace))
+        self._time = self._entered_notebook = 0
+        self._is_alone = False
+
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        dist.barrier()
+
+    def _now(self) -> int:
+        """A time that is later than every write to a setting so far."""
+        self._time += 1
+        self._settings.observe(self._time, [])
+        return self._time
+
+    def enter_notebook(self) -> None:
+        """Ordinary cells follow. They draw from one random state that all ranks share."""
+        self._ranks_state = _own_state()
+        _set_own_state(from_first_rank(self._notebook_state))
+        self._entered_notebook = self._now()
+
+    def enter_ranks(self) -> None:
+        """Distributed cells follow, with the seeds and the folder that the notebook has set."""
+        self._now()
+        seeds = from_first_rank(self._settings.written_since("seeds", self._entered_notebook))
+        self._notebook_state = _own_state()
+        if os.getcwd() != self._folder:
+            self._ranks_state["folder"] = self._folder = os.getcwd()
+        _set_own_state(self._ranks_state)
+        write_setting("seeds", seeds)
+
+    def same(self, value: Any) -> Any:
+        """Rank 0's `value`."""
+        return from_first_rank(value)
+
+    def alone(self, watch: Collection[str] = ()) -> bool:
+        """True on rank 0, which goes on alone until `share`, and may change those in `watch`."""
+        if not self._is_alone:
+            self.barrier()  # the others may still be reading a file that it will change
+        self._is_alone = True
+        if self.rank == 0:
+            self._baseline = _Baseline(self._namespace, watch, self._now())
+        return self.rank == 0
+
+    def share(self, cell: int, names: Collection[str] = (), in_use: Collection[str] = ()) -> None:
+        """Send rank 0's `names` and changes to all ranks. A change to one `in_use` is an error."""
         self._is_alone = False
         sent: Any = None
-        with together():
+        with together():  # so that rank 0's error is every rank's
             if self.rank == 0:
                 self._now()
-                settings = {
-                    name: self._settings.written_since(name, self._left) for name in SETTINGS
-                }
-                environment, _ = environment_changes(self._environment)
-                values = self._changed_values(cell, names, in_use)
+                since = self._baseline.time
+                settings = {name: self._settings.written_since(name, since) for name in SETTINGS}
+                environment, _ = environment_changes(self._baseline.environment)
+                values = self._baseline.changes(cell, names, in_use)
                 sent = _own_state(), sys.path, environment, settings, values
         state, path, environment, settings, values = from_first_rank(sent)
         if self.rank > 0:
-            _set_own_state(state)
-            sys.path[:] = path
-            for name, value in environment.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
-            for name, entries in settings.items():
-                write_setting(name, entries)
+            _follow_rank_0(state, path, environment, settings)
             self._namespace.update(_loads(values, self._namespace))
 
     def set_aside(self, name: str, side: str) -> None:
@@ -214,11 +212,9 @@ class ScriptPool:
             self._aside[name, side] = self._namespace[name]
 
     def overwrite(self, name: str, was_sent: bool = False) -> None:
-        """An ordinary cell has bound the ranks' variable too, unless that is a model of theirs.
-
-        A model that is built again does replace the one that `was_sent` to them.
-        """
+        """An ordinary cell has bound `name`. The ranks follow, unless they would lose a model."""
         models = torch.nn.Module | torch.optim.Optimizer
+        # A model that is built again does replace the one that was sent to them.
         is_rebuilt = was_sent and isinstance(self._namespace.get(name), models)
         if is_rebuilt or not isinstance(self._aside.get((name, "ranks")), models):
             self._aside.pop((name, "ranks"), None)

@@ -21,36 +21,34 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import torch.distributed as dist
-from PIL import Image
 
 from .runs import Run
-from .sinks import Entry, JsonlFile, ProgressBar, Sink, Tracker, check_tracker
+from .sinks import Entry, JsonlFile, ProgressBar, Tracker, check_tracker
 from .values import LoggedValues, Sample, Video
 from ..runtime import events
 from ..runtime.devices import memory_in_use, memory_peak, memory_total
 from ..runtime.errors import ConfigError, local_path
+from ..runtime.mesh import current_mesh
 from ..runtime.world import current_world
 
-# %% ../../nbs/api/metrics/logger.ipynb #beb73380
-_THUMBNAIL_SIDE, _VIDEO_SIDE = 384, 256
+# %% ../../nbs/api/metrics/logger.ipynb #8b8a5ad4
+_THUMBNAIL_SIDE = 384
+_VIDEO_SIDE = 256
 _SHOWN_CHARACTERS = 4000
 _THUMBNAILS = 32
 
 
-def _thumbnail(image: Image.Image) -> bytes:
-    small, data = image.copy(), io.BytesIO()
-    small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    small.save(data, "PNG" if max(small.size) <= 128 else "JPEG", quality=88)
-    return data.getvalue()
-
-
 def _preview(sample: Sample) -> bytes | str:
     if isinstance(sample, str):
-        return sample[:_SHOWN_CHARACTERS] + "…" * (len(sample) > _SHOWN_CHARACTERS)
+        return sample if len(sample) <= _SHOWN_CHARACTERS else sample[:_SHOWN_CHARACTERS] + "…"
+    data = io.BytesIO()
     if isinstance(sample, Video):
-        sample.save(data := io.BytesIO(), _VIDEO_SIDE, quality=60)
-        return data.getvalue()
-    return _thumbnail(sample)
+        sample.save(data, _VIDEO_SIDE, quality=60)
+    else:
+        small = sample.copy()
+        small.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        small.save(data, "PNG" if max(small.size) <= 128 else "JPEG", quality=88)
+    return data.getvalue()
 
 
 def _as_event(entry: Entry) -> dict[str, Any]:
@@ -59,7 +57,7 @@ def _as_event(entry: Entry) -> dict[str, Any]:
         event["total_steps"] = entry.total_steps
     if entry.images:
         event["pictures"] = {
-            name: [_thumbnail(image) for image in images[:_THUMBNAILS]]
+            name: [_preview(image) for image in images[:_THUMBNAILS]]
             for name, images in entry.images.items()
         }
     if entry.samples:
@@ -78,7 +76,8 @@ def _device_report() -> dict[str, Any]:
 
 # %% ../../nbs/api/metrics/logger.ipynb #aa74ccd5
 def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)
+    # A launcher's ranks need a file each, even if they never make a process group.
+    return current_mesh().rank if dist.is_initialized() else int(os.environ.get("RANK") or 0)
 
 
 class _Logger:
@@ -86,23 +85,17 @@ class _Logger:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.waiting: deque[tuple[int, int | None, str | None, LoggedValues]] = deque()
-        self.sinks: list[Sink] = []
+        self.waiting: deque[tuple[Entry, LoggedValues]] = deque()  # entries lack their numbers
+        self.sinks: list[JsonlFile | Tracker] = []
         self.chosen = False  # whether `log_to` chose the sinks
         self.folder: Path | None = Path("dtrain_logs")  # the default file's, until that is opened
         self.bar = ProgressBar()
-        self.clock: tuple[int, float] | None = None
-        self.next_report = 0.0
+        self.clock: tuple[int, float] | None = None  # the last step, and when it was logged
+        self.next_report = 0.0  # of the device's memory
         self.run: str | None = None
         self.settings: dict[str, Any] | None = None  # the run's, once a trainer has started one
         self.loss_step = 0
         self.runs: dict[str | None, Run] = defaultdict(Run)  # filled on rank 0 only
-
-    def follow_loss(self, step: int) -> None:
-        """A loss that goes back with no trainer is another loop's, and must not cut a named run."""
-        if step < self.loss_step:
-            self.run = None
-        self.loss_step = step
 
     def configure_trackers(self) -> None:
         for sink in self.sinks:
@@ -111,22 +104,23 @@ class _Logger:
 
     def step_time(self, step: int) -> float | None:
         """Seconds for each step since the last one that was logged."""
-        last, now = self.clock, time.perf_counter()
-        if last is not None and step == last[0]:
+        now = time.perf_counter()
+        last_step, then = self.clock or (None, now)
+        if step != last_step:
+            self.clock = step, now
+        if last_step is None or step <= last_step:
             return None
-        self.clock = step, now
-        return (now - last[1]) / (step - last[0]) if last and step > last[0] else None
+        return (now - then) / (step - last_step)
 
     def deliver(self, timeout: float) -> None:
         """Send the entries whose numbers arrive within `timeout` seconds."""
         deadline = time.monotonic() + timeout
         while self.waiting:
-            step, total_steps, run, logged = self.waiting[0]
+            entry, logged = self.waiting[0]
             if logged.ready():
                 self.waiting.popleft()
-                self._send(
-                    Entry(step, logged.numbers(), logged.images, total_steps, logged.samples, run)
-                )
+                entry.numbers = logged.numbers()
+                self._send(entry)
             elif time.monotonic() < deadline:
                 time.sleep(0.001)  # unlike a wait for the device, this can be interrupted
             else:
@@ -137,7 +131,8 @@ class _Logger:
             self.runs[entry.run].add(0, entry.step, entry.numbers)
         event = _as_event(entry)
         if time.monotonic() >= self.next_report:
-            event["device"], self.next_report = _device_report(), time.monotonic() + 1
+            event["device"] = _device_report()
+            self.next_report = time.monotonic() + 1
         if not self.publish(event) and _rank() == 0:
             self.bar.write(entry)
         self.write(entry)
@@ -157,7 +152,8 @@ class _Logger:
         with self.lock:
             self.deliver(timeout)
             self.bar.close()
-            self.clock, self.next_report = None, 0.0
+            self.clock = None
+            self.next_report = 0.0
 
     def abandon(self) -> None:
         """Drop what is still on the device: after an aborted collective it may be garbage."""
@@ -208,14 +204,20 @@ def log(
     `None` is left out. `total_steps=` sets where the run ends, and names that end in
     `_per_second` are shown as throughput.
     """
-    index, total = _whole_number("step", step), values.pop("total_steps", None)
-    total_steps = None if total is None else _whole_number("total_steps", total)
+    index = _whole_number("step", step)
+    total = values.pop("total_steps", None)
+    if total is not None:
+        total = _whole_number("total_steps", total)
     values.setdefault("step_time", _logger.step_time(index))
     logged = LoggedValues(values)
     with _logger.lock:
         if values.get("loss") is not None:
-            _logger.follow_loss(index)
-        _logger.waiting.append((index, total_steps, _logger.run, logged))
+            # A loss that goes back with no trainer is another loop's, and must not cut a named run.
+            if index < _logger.loss_step:
+                _logger.run = None
+            _logger.loss_step = index
+        entry = Entry(index, {}, logged.images, total, logged.samples, _logger.run)
+        _logger.waiting.append((entry, logged))
         _logger.deliver(timeout=0)
 
 
@@ -238,14 +240,15 @@ def log_to(
     for tracker in trackers:
         check_tracker(tracker, path)
     try:
-        files: list[Sink] = [JsonlFile(path, _rank())] if path else []
+        files: list[JsonlFile | Tracker] = [JsonlFile(path, _rank())] if path else []
     except OSError as error:
         raise ConfigError(
             f"Can't log to {path}: {error.strerror}. Choose another folder."
         ) from None
     with _logger.lock:
         _logger.close()
-        _logger.sinks, _logger.chosen = files, True
+        _logger.sinks = files
+        _logger.chosen = True
         if _rank() == 0:
             _logger.sinks.extend(Tracker(tracker, path) for tracker in trackers)
             _logger.configure_trackers()
@@ -267,7 +270,8 @@ def start_run(name: str | None, settings: Mapping[str, Any], step: int) -> None:
     """Log to the run `name` from now on, and drop what it has after `step`. Call on every rank."""
     with _logger.lock:
         _logger.flush()
-        _logger.run, _logger.loss_step = name, step
+        _logger.run = name
+        _logger.loss_step = step
         _logger.settings = {key: _setting(value) for key, value in settings.items()}
         _logger.runs[name].go_back(0, step + 1, whole_step=True)
         _logger.runs[name].settle()

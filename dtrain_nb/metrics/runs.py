@@ -59,20 +59,23 @@ class Curve:
     def go_back(self, source: Hashable, step: int, remember: bool = False) -> int | None:
         """`source` goes on from `step`. Returns the last step that this cuts off, if any."""
         cursor = self._cursor(source)
-        behind, passed = self._cuts[cursor.cuts :], cursor.step >= step
+        passed = cursor.step >= step
         if passed:
             cursor.step, cursor.value = step - 1, None
-        if behind and (passed or behind[0].start == step):
-            cursor.cuts += 1
-        elif passed and (keep := bisect_left(self.steps, step)) < len(self.steps):
-            last = self.steps[-1]
-            if remember and keep:
-                self.abandoned.append((self.steps[keep - 1 :], self.values[keep - 1 :]))
-            del self.steps[keep:], self.values[keep:], self._counts[keep:]
-            self._cuts.append(range(step, last + 1))
-            cursor.cuts += 1
-            return last
-        return None
+        if cursor.cuts < len(self._cuts):  # a faster source has made the cut already
+            if passed or self._cuts[cursor.cuts].start == step:
+                cursor.cuts += 1
+            return None
+        keep = bisect_left(self.steps, step)
+        if not passed or keep == len(self.steps):
+            return None
+        last = self.steps[-1]
+        if remember and keep:  # with the last point that stays, so that the lines meet
+            self.abandoned.append((self.steps[keep - 1 :], self.values[keep - 1 :]))
+        del self.steps[keep:], self.values[keep:], self._counts[keep:]
+        self._cuts.append(range(step, last + 1))
+        cursor.cuts += 1
+        return last
 
     def add(self, source: Hashable, step: int, value: float) -> None:
         """Fold in what `source` logged for `step`, in place of anything that it logged before."""
@@ -82,20 +85,22 @@ class Curve:
         replaced = cursor.value if cursor.step == step else None
         cursor.step, cursor.value = step, value
         if cursor.cuts < len(self._cuts) and any(step in cut for cut in self._cuts[cursor.cuts :]):
-            return
+            return  # a slow source, still on steps that were cut
         at = bisect_left(self.steps, step)
         if at == len(self.steps) or self.steps[at] != step:
             self.steps.insert(at, step)
             self.values.insert(at, value)
             self._counts.insert(at, 1)
             return
-        self._counts[at] += replaced is None
         mean, count = self.values[at], self._counts[at]
-        if replaced is not None:
-            alone = count == 1 or not math.isfinite(replaced)
-            self.values[at] = value if alone else mean + (value - replaced) / count
-        elif value != mean:  # where ranks agree, keep their very number
-            self.values[at] = (mean * (count - 1) + value) / count
+        if replaced is None:
+            self._counts[at] += 1
+            if value != mean:  # where ranks agree, keep their exact number
+                self.values[at] = (mean * count + value) / (count + 1)
+        elif count == 1 or not math.isfinite(replaced):  # a NaN can't be subtracted
+            self.values[at] = value
+        else:
+            self.values[at] = mean + (value - replaced) / count
 
 # %% ../../nbs/api/metrics/runs.ipynb #8c095fbc
 class Run:
@@ -107,7 +112,8 @@ class Run:
 
     def add(self, source: Hashable, step: int, numbers: Mapping[str, float]) -> bool:
         """Record one `log` call. True if it took the run back."""
-        loss, went_back = self.curves.get("loss"), False
+        loss = self.curves.get("loss")
+        went_back = False
         if "loss" in numbers and loss is not None and loss.has_passed(source, step):
             went_back = self.go_back(source, step)
         for name, number in numbers.items():
@@ -119,19 +125,21 @@ class Run:
     def go_back(self, source: Hashable, step: int, whole_step: bool = False) -> bool:
         """`source` goes on from `step`. True for the first source, if the loss was further.
 
-        What it has just logged for that very step stays, unless `whole_step`.
+        What it has just logged for `step` itself stays, unless `whole_step`.
         """
         last = None
         for name, curve in self.curves.items():
-            first = step + (not whole_step and curve.is_at(source, step))
+            first = step + 1 if curve.is_at(source, step) and not whole_step else step
             cut = curve.go_back(source, first, remember=step > 1)
-            last = cut if name == "loss" else last
+            if name == "loss":
+                last = cut
         if last is None:
             return False
-        self.marks = [mark for mark in self.marks if 1 < step > mark[0]]
         if step > 1:
+            self.marks = [mark for mark in self.marks if mark[0] < step]
             self.mark(step - 1, f"went back from step {last:,}")
-        else:
+        else:  # a fresh start
+            self.marks = []
             for curve in self.curves.values():
                 curve.abandoned.clear()
         return True
@@ -145,6 +153,7 @@ class Run:
         """Add the curves and marks of a checkpoint. True if they replace another run's."""
         curves = {name: Curve(c["step"], c["value"]) for name, c in state["curves"].items()}
         ours, theirs = self.curves.get("loss"), curves.get("loss")
+        # As bytes, so that NaN equals NaN.
         other = bool(ours and theirs and ours.values.tobytes() != theirs.values.tobytes())
         if other:
             self.curves, self.marks = {}, []

@@ -25,7 +25,7 @@ MAX_IMAGES = 256
 _CHANNELS = (1, 3, 4)
 
 
-def _refuse(name: str, what: str) -> ConfigError:
+def _unsupported(name: str, what: str) -> ConfigError:
     return ConfigError(
         f"log({name}=...) got {what}. Give one number (take the mean first), text, or images: "
         "PIL images, or an array of shape (N, C, H, W) with 1, 3 or 4 channels. Video is "
@@ -39,20 +39,24 @@ def _as_batch(name: str, array: Any) -> Any:
     if array.ndim == 2:
         array = array[None]
     if array.ndim == 3:
-        is_one = array.shape[0] in _CHANNELS or array.shape[2] in _CHANNELS
-        array = array[None] if is_one else array[:, None]
+        if array.shape[0] in _CHANNELS or array.shape[2] in _CHANNELS:
+            array = array[None]  # one image
+        else:
+            array = array[:, None]  # a batch of grey ones
     if array.ndim == 4 and array.size and array.dtype.kind in "biuf":
         if array.shape[1] in _CHANNELS:
             return array.transpose(0, 2, 3, 1)
         if array.shape[3] in _CHANNELS:
             return array
-    raise _refuse(name, f"{array.dtype} values of shape {shape}")
+    raise _unsupported(name, f"{array.dtype} values of shape {shape}")
 
 
 def _as_bytes(batch: Any) -> Any:
     if batch.dtype.kind in "bf":
         batch = np.nan_to_num(batch.astype(np.float32)).clip(-1, 1)
-        batch = 255 * ((batch + 1) / 2 if batch.min() < -0.5 else batch)
+        if batch.min() < -0.5:
+            batch = (batch + 1) / 2
+        batch = 255 * batch
     return batch.clip(0, 255).round().astype(np.uint8)
 
 
@@ -69,15 +73,20 @@ def as_images(name: str, value: Any, most: int = MAX_IMAGES) -> list[Image.Image
         _check_count(name, len(value), most)
         return [image for item in value for image in as_images(name, item)]
     if isinstance(value, torch.Tensor):
-        _check_count(name, len(value) if value.ndim == 4 else 1, most)  # before it is copied
+        if value.ndim == 4:
+            _check_count(name, len(value), most)  # before it is copied
         value = _local(name, value).cpu()
-        value = (value.float() if value.is_floating_point() else value).numpy()
+        if value.is_floating_point():
+            value = value.float()  # NumPy has no bf16
+        value = value.numpy()
     if not isinstance(value, np.ndarray):
-        raise _refuse(name, f"a {type(value).__name__}")
+        raise _unsupported(name, f"a {type(value).__name__}")
     batch = _as_batch(name, value)
     _check_count(name, len(batch), most)
-    planes = (pixels[..., 0] if pixels.shape[2] == 1 else pixels for pixels in _as_bytes(batch))
-    return [Image.fromarray(pixels).convert("RGB") for pixels in planes]
+    batch = _as_bytes(batch)
+    if batch.shape[3] == 1:
+        batch = batch[..., 0]
+    return [Image.fromarray(pixels).convert("RGB") for pixels in batch]
 
 
 def _local(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -94,8 +103,9 @@ def _local(name: str, tensor: torch.Tensor) -> torch.Tensor:
     local: torch.Tensor = value
     return local
 
-# %% ../../nbs/api/metrics/values.ipynb #a2b6400f
-MAX_FRAMES, MAX_CHARACTERS = 2048, 100_000
+# %% ../../nbs/api/metrics/values.ipynb #1e3a7011
+MAX_FRAMES = 2048
+MAX_CHARACTERS = 100_000
 
 
 class Video:
@@ -106,7 +116,8 @@ class Video:
             raise ConfigError(f"A video to log needs 1 to {MAX_FRAMES} frames, not {len(frames)}.")
         if not 0 < fps < math.inf:
             raise ConfigError(f"A video's fps must be above 0, not {fps!r}.")
-        self.frames, self.fps = as_images("video", frames, MAX_FRAMES), float(fps)
+        self.frames = as_images("video", frames, MAX_FRAMES)
+        self.fps = float(fps)
 
     def save(self, file: Path | IO[bytes], side: int | None = None, quality: int = 90) -> None:
         """Write an animated WebP, scaled down to at most `side` pixels a side."""
@@ -115,7 +126,7 @@ class Video:
         size = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
         first, *rest = (frame.resize(size) for frame in self.frames)
         options = {"quality": quality, "lossless": max(size) <= 64, "method": 0}
-        duration = max(1, round(1000 / self.fps))
+        duration = max(1, round(1000 / self.fps))  # of a frame, in ms
         first.save(file, "WEBP", save_all=True, append_images=rest, duration=duration, **options)
 
 # %% ../../nbs/api/metrics/values.ipynb #80ad3dde
@@ -148,15 +159,15 @@ def _as_sample(name: str, value: Any) -> Sample:
     return found[0]
 
 
-def as_samples(name: str, value: Any) -> dict[str, Sample]:
-    """The samples in `value` by caption. Empty if it is none of the kinds that have captions."""
+def as_samples(name: str, value: Any) -> dict[str, Sample] | None:
+    """The samples in `value` by caption. None if it is no text, video or dict."""
     value = _videos(name, value) or value
     if isinstance(value, Video | str):
         value = {"": value}
     elif isinstance(value, list | tuple) and all(isinstance(v, Video | str) for v in value):
         value = dict(enumerate(value, 1))
     if not isinstance(value, Mapping):
-        return {}
+        return None
     _check_count(name, len(value))
     return {str(caption): _as_sample(name, item) for caption, item in value.items()}
 
@@ -185,15 +196,19 @@ class LoggedValues:
                 tensor = _local(name, value)
                 if is_accelerator(tensor.device):
                     remote[tensor.device][name] = tensor
-                self._numbers[name] = 0.0 if is_accelerator(tensor.device) else float(tensor)
+                    self._numbers[name] = 0.0  # holds its place in the order
+                else:
+                    self._numbers[name] = float(tensor)
             elif isinstance(value, Real):
                 self._numbers[name] = float(value)
             elif isinstance(value, np.ndarray | np.bool_) and value.size == 1:
                 self._numbers[name] = float(value.item())
-            elif (samples := as_samples(name, value)) or isinstance(value, Mapping):
-                self.samples |= {name: samples} if samples else {}
-            elif value is not None and (images := as_images(name, value)):
-                self.images[name] = images
+            elif value is not None:
+                samples = as_samples(name, value)
+                if samples is None:
+                    self.images[name] = as_images(name, value)
+                elif samples:
+                    self.samples[name] = samples
         self._copies = [_AsyncCopy(device, tensors) for device, tensors in remote.items()]
 
     def ready(self) -> bool:

@@ -5,8 +5,7 @@ import pytest
 from nbformat.v4 import new_code_cell
 from PIL import Image
 
-from dtrain_nb.cli import demo
-from dtrain_nb.cli.main import main
+from dtrain_nb.cli.main import main, quickstart_path
 
 
 @pytest.mark.parametrize("name", ["samples.png", "quickstart.html"])
@@ -24,11 +23,11 @@ def test_a_url_makes_no_folder(tmp_path, capsys, monkeypatch):
 
 
 def test_an_earlier_demo_is_replaced(tmp_path, monkeypatch):
-    notebook = nbformat.read(demo.quickstart_path(), as_version=4)
+    notebook = nbformat.read(quickstart_path(), as_version=4)
     code = "import dtrain_nb, matplotlib.figure\nfigure = matplotlib.figure.Figure((1, 1))"
     notebook.cells[1:] = [new_code_cell(code)]
     nbformat.write(notebook, tmp_path / "short.ipynb")
-    monkeypatch.setattr(demo, "quickstart_path", lambda: tmp_path / "short.ipynb")
+    monkeypatch.setattr("dtrain_nb.cli.main.quickstart_path", lambda: tmp_path / "short.ipynb")
     for _ in range(2):
         assert main(["demo", "--out", str(tmp_path / "out")]) == 0
         assert Image.open(tmp_path / "out/samples.png").size == (120, 120)
