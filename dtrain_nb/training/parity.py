@@ -22,11 +22,19 @@ from ..models.registry import adapt_to_device
 from ..runtime.collectives import gather_objects, require_same, together
 from ..runtime.devices import without_tf32
 from ..runtime.errors import ConfigError
+from ..runtime.mesh import Mesh, current_mesh
+from ..runtime.rng import preserve_rng_state
 from ..runtime.tensors import whole_tensor
 from ..runtime.world import init_distributed
 from ..sharding.config import FSDPConfig
 from ..sharding.wrapper import fsdp_wrapper, require_options, round_layers
-from .accumulation import LossFn, accumulate, split_result, sum_over_ranks
+from dtrain_nb.training.accumulation import (
+    LossFn,
+    accumulate,
+    as_scalar,
+    split_result,
+    sum_over_ranks,
+)
 from .modules import trainable_parameters
 
 # %% ../../nbs/api/training/parity.ipynb #31501cff
@@ -72,9 +80,10 @@ def _relative_errors(
     typical = math.sqrt(squares / sum(grad.numel() for grad in expected.values()))
     errors = {}
     for name, parameter in trainable_parameters(model).items():
-        grad, reference = parameter.grad, expected[name].double()
-        whole = None if grad is None else whole_tensor(grad)
-        found = torch.zeros_like(reference) if whole is None else whole.cpu().double() * factor
+        reference = expected[name].double()
+        found = torch.zeros_like(reference)
+        if parameter.grad is not None:
+            found = whole_tensor(parameter.grad).cpu().double() * factor
         size = max(reference.norm().item(), floor * typical * math.sqrt(reference.numel()))
         error = (found - reference).norm().item() / size
         errors[name] = math.inf if math.isnan(error) else error
@@ -84,8 +93,9 @@ def _relative_errors(
 
 # %% ../../nbs/api/training/parity.ipynb #42ad300f
 def _count_rows(batch: Any) -> int:
-    values = batch.values() if isinstance(batch, Mapping) else ()
-    tensors = [value for value in values if isinstance(value, torch.Tensor) and value.ndim]
+    tensors = []
+    if isinstance(batch, Mapping):
+        tensors = [value for value in batch.values() if torch.is_tensor(value) and value.ndim]
     if not tensors or not len(tensors[0]):
         raise ConfigError("`batch` must be a dict of tensors with a row for each sample.")
     return len(batch.get("sample_seed", tensors[0]))
@@ -98,17 +108,26 @@ def _take(value: Any, rows: int, part: slice) -> Any:
         return {k: v if k in shared else _take(v, rows, part) for k, v in value.items()}
     if isinstance(value, torch.Tensor):
         return value[part].clone() if value.shape[:1] == (rows,) else value.clone()
-    return value[part] if isinstance(value, list) and len(value) == rows else value
+    if isinstance(value, list) and len(value) == rows:
+        return value[part]
+    return value
 
 
-def _rank_batch(batch: Mapping[str, Any], rows: int, rank: int, ranks: int) -> Batch:
-    start, stop = rows * rank // ranks, rows * (rank + 1) // ranks
-    part = slice(start, stop) if stop > start else slice(1)
-    return Batch(_take(batch, rows, part), stop - start, (stop - start) * ranks / rows)
+def _rank_batch(batch: Mapping[str, Any], rows: int, mesh: Mesh) -> Batch:
+    start = rows * mesh.data_rank // mesh.data_size
+    stop = rows * (mesh.data_rank + 1) // mesh.data_size
+    part = slice(start, stop) if stop > start else slice(1)  # or a dummy batch of the first row
+    return Batch(_take(batch, rows, part), stop - start, (stop - start) * mesh.data_size / rows)
 
-# %% ../../nbs/api/training/parity.ipynb #f4bcd05f
+# %% ../../nbs/api/training/parity.ipynb #ea083d5d
+_DROPOUTS = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
+
+
 def _build(build_model: Callable[[], nn.Module]) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
+    with preserve_rng_state():
         torch.default_generator.manual_seed(0)
         model = None if isinstance(build_model, nn.Module) else build_model()
     if not isinstance(model, nn.Module) or any(isinstance(p, DTensor) for p in model.parameters()):
@@ -116,7 +135,7 @@ def _build(build_model: Callable[[], nn.Module]) -> nn.Module:
     if not trainable_parameters(model):
         raise ConfigError("The model has no trainable parameter to compare.")
     for module in model.train().modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
+        if isinstance(module, _DROPOUTS):
             module.eval()
     return model
 
@@ -125,12 +144,11 @@ def _reference_gradients(
     model: nn.Module, loss_fn: LossFn, batch: Mapping[str, Any], rows: int
 ) -> tuple[float, dict[str, torch.Tensor]]:
     def run() -> torch.Tensor:
-        loss = split_result(loss_fn(model, _rank_batch(batch, rows, 0, 1)))[0]
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise ConfigError("loss_fn must return a one-element tensor, (mean, count) or a dict.")
-        return loss
+        loss, _, _ = split_result(loss_fn(model, _rank_batch(batch, rows, Mesh())))
+        return as_scalar(loss)
 
-    first, loss = run().item(), run()
+    first = run().item()
+    loss = run()
     if not math.isclose(first, loss.item(), rel_tol=1e-6):
         raise ConfigError(
             f"The same batch gave the losses {first} and {loss.item()}. Draw noise with "
@@ -144,15 +162,6 @@ def _reference_gradients(
     if not any(grad.any() for grad in grads.values()):
         raise ConfigError("All gradients are 0 for this batch, so there is nothing to compare.")
     return first, grads
-
-# %% ../../nbs/api/training/parity.ipynb #7eedbca0
-def _on_ranks(
-    model: nn.Module, loss_fn: LossFn, mine: Batch, sp: SequenceParallel | None
-) -> tuple[float, float]:
-    """Run a step as the trainer does. Returns the loss, and the factor that its gradients need."""
-    sums = accumulate(loss_fn, model, [mine], sp)
-    total, count = sum_over_ranks(sums.total, sums.count, dtype=sums.total.dtype).tolist()
-    return total / count, 1.0 if sums.estimate is None else sums.estimate.item() / count
 
 # %% ../../nbs/api/training/parity.ipynb #65da809f
 def check_parity(
@@ -169,7 +178,8 @@ def check_parity(
     Call it on every rank. The plain model gets the config's `quantize` and `fp8_matmul` too, so
     the check is of the ranks, and not of that rounding.
     """
-    world, sp = init_distributed(), sequence_parallel
+    world = init_distributed()
+    sp = sequence_parallel
     config = fsdp_config or FSDPConfig(mixed_precision_dtype=None)
     exact = config.mixed_precision_dtype is None and not config.fp8_matmul
     with together(), without_tf32():
@@ -182,19 +192,24 @@ def check_parity(
         require_options(reference, config, world.device)
         round_layers(reference, replace(config, mixed_precision_dtype=None), world.device)
         adapt_to_device(reference, world.device)
-        reference_loss, expected = _reference_gradients(
-            reference.to(world.device), loss_fn, batch, rows
-        )
+        reference.to(world.device)
+        reference_loss, expected = _reference_gradients(reference, loss_fn, batch, rows)
         del reference
-    advice, close = "Give all the same batch and weights.", partial(math.isclose, rel_tol=1e-5)
-    require_same({"the loss of one process": reference_loss}, advice, same=close)
-    model = fsdp_wrapper(sp.apply(model) if sp else model, config)
-    mine = _rank_batch(
-        batch, rows, *((sp.data_rank, sp.data_size) if sp else (world.rank, world.size))
+    require_same(
+        {"the loss of one process": reference_loss},
+        "Give every rank the same batch and weights.",
+        same=partial(math.isclose, rel_tol=1e-5),
     )
+
+    model = fsdp_wrapper(sp.apply(model) if sp else model, config)
+    mine = _rank_batch(batch, rows, sp.mesh if sp else current_mesh())
     with without_tf32():
-        loss, factor = _on_ranks(model, loss_fn, mine, sp)
+        sums = accumulate(loss_fn, model, [mine], sp)
+    total, count = sum_over_ranks(sums.total, sums.count, dtype=sums.total.dtype).tolist()
+    factor = 1.0 if sums.estimate is None else sums.estimate.item() / count
     errors = _relative_errors(model, expected, factor, floor=0.01 if exact else 0.1)
     if tolerance is None:
-        tolerance = 1e-4 if exact else 0.3 if config.fp8_matmul else 0.1
-    return ParityReport(errors, loss, reference_loss, tolerance)
+        tolerance = 1e-4 if exact else 0.1
+        if config.fp8_matmul:
+            tolerance = 0.3
+    return ParityReport(errors, total / count, reference_loss, tolerance)

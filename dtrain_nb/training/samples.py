@@ -34,8 +34,10 @@ from ..models.wrappers import unwrap
 from ..runtime.collectives import digests, gather_objects, require_same, together
 from ..runtime.errors import ConfigError, check_choice, whole_number
 from ..runtime.internals.torch_state import map_tensors
+from ..runtime.mesh import Mesh, current_mesh
+from ..runtime.rng import preserve_rng_state
 from ..runtime.world import current_world, launched_world
-from .modules import Model, evaluating, generators_kept, modules_of
+from .modules import Model, evaluating, modules_of
 from .trainer import Trainer
 
 Arguments = dict[str, Any]
@@ -53,7 +55,8 @@ def _read_prompts(prompts: Any) -> list[Arguments]:
     for row in rows:
         if not isinstance(row.get("prompt"), str):
             raise ConfigError(f"A prompt is a str, or a dict with one as 'prompt': {row!r:.200}.")
-        if shared := sorted(set(row) - set(_OWN_ARGUMENTS)):
+        shared = sorted(set(row) - set(_OWN_ARGUMENTS))
+        if shared:
             raise ConfigError(
                 f"A prompt may set {', '.join(_OWN_ARGUMENTS)}. Pass {shared[0]}= to log_samples "
                 "itself, for all prompts."
@@ -67,25 +70,35 @@ def _captions(rows: list[Arguments]) -> list[str]:
     counts = Counter(texts)
     return [f"{text} #{i}".strip() if counts[text] > 1 else text for i, text in enumerate(texts, 1)]
 
-# %% ../../nbs/api/training/samples.ipynb #7b494656
+# %% ../../nbs/api/training/samples.ipynb #6be847b7
+def _images(arguments: Arguments) -> list[Any]:
+    given = arguments.get("image")
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def _check_arguments(pipeline: Any, arguments: Arguments) -> None:
     known = set(inspect.signature(pipeline.__call__).parameters) - {"kwargs"}
-    encode_prompt = getattr(pipeline, "encode_prompt", lambda: None)
-    taken = {*inspect.signature(encode_prompt).parameters, "generator", "batch_size"}
-    taken |= {"output_type", "return_dict", "negative_prompt_embeds", "negative_prompt_2"}
-    taken -= {"prompt", "image", "negative_prompt", "max_sequence_length"}
+    reserved = {"generator", "batch_size", "output_type", "return_dict"}
+    reserved |= {"negative_prompt_embeds", "negative_prompt_2"}
+    if hasattr(pipeline, "encode_prompt"):
+        reserved |= set(inspect.signature(pipeline.encode_prompt).parameters)
+    reserved -= {"prompt", "image", "negative_prompt", "max_sequence_length"}  # we pass these on
     for name in sorted(arguments.keys() - {"prompt"}):
-        if name in taken:
+        if name in reserved:
             raise ConfigError(
                 f"log_samples can't pass {name}= on. It encodes the prompts as training does, "
                 "and makes one sample of each, from seed=."
             )
-        check_choice(f"{type(pipeline).__name__}'s option", name, sorted(known - taken))
+        check_choice(f"{type(pipeline).__name__}'s option", name, sorted(known - reserved))
     if not isinstance(arguments.get("negative_prompt") or "", str):
         raise ConfigError("negative_prompt= must be one str, which serves all prompts.")
-    family, images = pipeline_family(pipeline), _images(arguments)
-    from_frame = family.condition_components(pipeline) is not None
-    counts = range(1, 2) if from_frame else family.source_counts(pipeline)
+
+    family = pipeline_family(pipeline)
+    images = _images(arguments)
+    image_to_video = family.condition_components(pipeline) is not None
+    counts = range(1, 2) if image_to_video else family.source_counts(pipeline)
     if len(images) not in counts or not all(isinstance(x, Image.Image) for x in images):
         number = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
         raise ConfigError(
@@ -93,16 +106,12 @@ def _check_arguments(pipeline: Any, arguments: Arguments) -> None:
             f"{images!r:.200}. A prompt with images is {{'prompt': ..., 'image': ...}}."
         )
 
-
-def _images(arguments: Arguments) -> list[Any]:
-    given = arguments.get("image")
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-
 # %% ../../nbs/api/training/samples.ipynb #c231123a
 def _encoded(encoders: TextEncoders, arguments: Arguments) -> Arguments:
     """`arguments`, with embeddings in place of their texts."""
     rest = dict(arguments)
-    prompt, negative = rest.pop("prompt"), rest.pop("negative_prompt", None)
+    prompt = rest.pop("prompt")
+    negative = rest.pop("negative_prompt", None)
     found = {t: encoders.encode_caption(t, _images(rest)) for t in {prompt, negative or "", ""}}
     texts = found[prompt], found.get(negative), found[""]
     embeds = encoders.family.prompt_arguments(encoders.pipeline, *texts)
@@ -127,14 +136,16 @@ def _parts(pipeline: Any) -> Arguments:
 
 def _with_model(parts: Arguments, places: Sequence[str], model: Model) -> Arguments:
     """`parts`, with the trainer's `model` in its place among the pipeline's denoisers."""
-    modules, trained = modules_of(model), {}
+    modules = modules_of(model)
+    trained = {}
     for name, (key, module) in product(places, modules.items()):
         if key == name or (parts[name] is not None and unwrap(parts[name]) is unwrap(module)):
             trained[name] = module
+    # Otherwise there must be one diffusion model to train, and one place that it can take.
     free = [n for n in places if n not in trained and (parts[n] is None or len(places) == 1)]
-    others = [m for m in modules.values() if isinstance(family_of(m), DiffusionFamily)]
-    if not trained and len(free) == len(others) == 1:
-        trained[free[0]] = others[0]
+    denoisers = [m for m in modules.values() if isinstance(family_of(m), DiffusionFamily)]
+    if not trained and len(free) == len(denoisers) == 1:
+        trained[free[0]] = denoisers[0]
     parts = parts | trained
     if not trained or any(parts[name] is None for name in places):
         raise ConfigError(
@@ -150,39 +161,42 @@ def _cast(value: Any, dtype: torch.dtype, device: torch.device | None = None) ->
 
 
 def _cast_inputs(model: Any, args: Any, kwargs: Arguments) -> tuple[Any, Arguments]:
-    """What a sharded model does by itself."""
+    """A forward pre-hook that casts the inputs to the model's dtype, as sharding would."""
     names = kwargs.keys() & family_of(model).cast_inputs
     return args, kwargs | {name: _cast(kwargs[name], model.dtype) for name in names}
 
 
 @contextmanager
 def _ready_to_sample(parts: Arguments, trainer: Trainer) -> Iterator[None]:
-    """Averaged weights and all parts on the device. Afterwards, nothing has changed."""
+    """Put the EMA's weights into the model, and all parts on the GPU, for this block only."""
     models: Arguments = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
     whole = [m for m in models.values() if not any(isinstance(x, FSDPModule) for x in m.modules())]
     emas = trainer.ema.values() if isinstance(trainer.ema, Mapping) else [trainer.ema]
     with ExitStack() as stack:
-        stack.enter_context(generators_kept())
-        with together():  # one rank's device may be full
+        stack.enter_context(preserve_rng_state(current_world().device))
+        with together():  # one rank may run out of memory
             stack.enter_context(on_device(whole, current_world().device))
         for ema in filter(None, emas):
             stack.enter_context(ema.applied())
         stack.enter_context(evaluating(models))
         for model in whole:
             stack.enter_context(model.register_forward_pre_hook(_cast_inputs, with_kwargs=True))
-        for layer in (vae := models["vae"]).children() if "vae" in models else ():
-            stack.enter_context(layer.register_forward_pre_hook(lambda _, x: _cast(x, vae.dtype)))
+        if "vae" in models:
+            vae = models["vae"]
+            for layer in vae.children():  # pipelines call `encode` and `decode`, not the VAE itself
+                hook = layer.register_forward_pre_hook(lambda _, args: _cast(args, vae.dtype))
+                stack.enter_context(hook)
         yield
 
-# %% ../../nbs/api/training/samples.ipynb #d162731b
-def _share(count: int, degree: int, sample: Callable[[int, bool], Any]) -> list[Any]:
-    """`sample(index, wanted)` of every index. A collective."""
-    world, results = current_world(), []
-    for first in range(0, count, world.size // degree):
-        index = first + world.rank // degree
-        mine = sample(index % count, index < count and world.rank % degree == 0)
-        results += gather_objects(mine)[::degree]
-    return results[:count]
+# %% ../../nbs/api/training/samples.ipynb #359c47de
+def _share(count: int, mesh: Mesh, sample: Callable[[int, bool], Any]) -> list[Any]:
+    """`sample(index, wanted)` of every index, which is None unless `wanted`. A collective."""
+    results = []
+    for first in range(0, count, mesh.data_size):
+        index = first + mesh.data_rank
+        mine = sample(index % count, index < count and mesh.sequence_rank == 0)
+        results += [result for result in gather_objects(mine) if result is not None]
+    return results
 
 # %% ../../nbs/api/training/samples.ipynb #736beee3
 @dataclass(repr=False)
@@ -191,7 +205,7 @@ class _SampleLogger:
 
     make_pipeline: Callable[..., Any]
     parts: Arguments
-    places: Sequence[str]
+    places: Sequence[str]  # the names of the pipeline's denoisers
     calls: dict[str, Arguments]
     every: int
     seed: int
@@ -207,9 +221,9 @@ class _SampleLogger:
         self.checked = True
 
     def _one(self, pipeline: Any, index: int, wanted: bool) -> Sample | None:
-        dtype, device = getattr(pipeline, self.places[0]).dtype, current_world().device
+        dtype = getattr(pipeline, self.places[0]).dtype
         output = pipeline(
-            **_cast(list(self.calls.values())[index], dtype, device),
+            **_cast(list(self.calls.values())[index], dtype, current_world().device),
             generator=torch.Generator().manual_seed(self.seed + index),  # alike on any device
             output_type="pil" if wanted else "latent",
             return_dict=False,
@@ -223,13 +237,13 @@ class _SampleLogger:
         """Log samples now, and return them by prompt. Call it on every rank."""
         parts = _with_model(self.parts, self.places, trainer.model)
         splits = filter(None, (sequence_parallel_of(parts[name]) for name in self.places))
-        degree = max((sp.degree for sp in splits), default=1)
+        mesh = current_mesh(sequence_size=max((sp.degree for sp in splits), default=1))
         with _ready_to_sample(parts, trainer):
             pipeline = self.make_pipeline(**parts)
             pipeline.set_progress_bar_config(disable=True)
-            made = _share(len(self.calls), degree, partial(self._one, pipeline))
+            made = _share(len(self.calls), mesh, partial(self._one, pipeline))
         samples = dict(zip(self.calls, made, strict=True))
-        if current_world().rank == 0:
+        if mesh.rank == 0:
             log(trainer.step, **{self.name: samples})
         return samples
 
@@ -251,18 +265,24 @@ def log_samples(
     launched_world()
     with together():
         family = pipeline_family(pipeline)
-        numbers = whole_number("every", every, 1), whole_number("seed", seed, 0)
+        every = whole_number("every", every, 1)
+        seed = whole_number("seed", seed, 0)
         fps = checked_fps(fps)
         if not family.text_keys:
             prompts = [""] * min(whole_number("prompts", prompts, 1), MAX_IMAGES + 1)
         rows = _read_prompts(prompts)
-        calls, count = [pipeline_options | row for row in rows], len(rows)
+        calls = [pipeline_options | row for row in rows]
         for arguments in calls:
             _check_arguments(pipeline, arguments)
-    given = {"prompts": rows, "every and seed": numbers, **pipeline_options}
-    require_same(digests(given), "Give log_samples the same on every rank.")
-    with generators_kept():
-        calls = _encode_prompts(pipeline, calls) if family.text_keys else [pipeline_options] * count
+    given = {"prompts": rows, "every": every, "seed": seed, **pipeline_options}
+    require_same(digests(given), "Give log_samples the same arguments on every rank.")
+    if family.text_keys:
+        with preserve_rng_state(current_world().device):
+            calls = _encode_prompts(pipeline, calls)
+    else:
+        calls = [pipeline_options] * len(rows)
     by_caption = dict(zip(_captions(rows), calls, strict=True))
-    parts, places = _parts(pipeline), family.denoisers(pipeline)
-    return _SampleLogger(type(pipeline), parts, places, by_caption, *numbers, name, fps)
+    places = family.denoisers(pipeline)
+    return _SampleLogger(
+        type(pipeline), _parts(pipeline), places, by_caption, every, seed, name, fps
+    )

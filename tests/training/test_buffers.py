@@ -143,9 +143,9 @@ def test_a_scripted_layer_takes_no_hook_and_is_put_back():
 
 
 def test_the_largest_buffers_are_passed_over(monkeypatch):
-    monkeypatch.setattr(modules, "MAX_BYTES", 100)
+    monkeypatch.setattr(modules, "MAX_BUFFER_BYTES", 100)
     large, small = nn.BatchNorm1d(100), nn.BatchNorm1d(2)
-    assert modules.stateful([large, nn.Linear(1, 1), small]) == [small]
+    assert modules.with_buffers([large, nn.Linear(1, 1), small]) == [small]
 
 
 @pytest.mark.parametrize("options", [{"recompute": "full"}, {"compile": True}], ids=str)

@@ -6,8 +6,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from dtrain_nb import FSDPConfig, Trainer, causal_lm_loss, fsdp_wrapper, make_loader
 from dtrain_nb.metrics import logger
-from dtrain_nb.training import trainer as trainer_module
-from dtrain_nb.training.step import FlopCounter
+from dtrain_nb.runtime.internals.torch_flops import FlopCounter
+from dtrain_nb.training import step
 
 WIDTH, INNER, LAYERS, VOCABULARY, LENGTH = 16, 48, 2, 40, 12
 
@@ -59,7 +59,7 @@ def test_the_trainer_logs_tokens_and_mfu_of_all_ranks(pools):
         model = fsdp_wrapper(llama(), FSDPConfig(mixed_precision_dtype=None, recompute="full"))
         optimizer, logged = torch.optim.AdamW(model.parameters()), []
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(trainer_module, "device_peak", lambda device: peak)  # we have no card
+            patch.setattr(step, "device_peak", lambda device: peak)  # we have no card
             patch.setattr(logger, "log", lambda step, **values: logged.append(values))
             losses = Trainer(model, optimizer, loss_fn, make_loader(rows, 4)).fit(2)["loss"]
         return losses, logged

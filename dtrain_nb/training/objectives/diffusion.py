@@ -8,15 +8,20 @@ __all__ = ['Batch', 'diffusion_family', 'require_keys', 'clean_latents', 'text_c
 
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #5e677e45
 import warnings
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...data.noise import sample_rand, sample_randn
-from ...models.diffusion import DiffusionFamily
+from ...models.batch_keys import check_diffusion_keys
+from ...models.diffusion import DiffusionFamily, Tensors
+from ...models.registry import families, family_of
+from ...models.wrappers import unwrap
 from ...runtime.errors import ConfigError, check_choice
-from ...runtime.tensors import upload
+from ...runtime.tensors import on_host, sum_dtype, upload
 from dtrain_nb.training.objectives.noise_schedules import (
     DDPMCoefficients,
     checked_range,
@@ -28,26 +33,17 @@ from dtrain_nb.training.objectives.noise_schedules import (
     training_scheduler,
 )
 
-# %% ../../../nbs/api/training/objectives/diffusion.ipynb #491d7f8a
-from collections.abc import Mapping
-from itertools import chain
-
-from ...models.batch_keys import check_diffusion_keys
-from ...models.diffusion import Tensors
-from ...models.registry import families, family_of
-from ...models.wrappers import unwrap
-from ...runtime.tensors import on_host, sum_dtype
-
 Batch = Mapping[str, Any]
 
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #8be8480d
 def diffusion_family(model: nn.Module, objective: str) -> DiffusionFamily:
     """The family of `model`, which must be one that `objective` trains."""
-    family, name = family_of(model), type(unwrap(model)).__name__
+    family = family_of(model)
+    name = type(unwrap(model)).__name__
     if not isinstance(family, DiffusionFamily):
         served = [f for f in families() if getattr(f, "objective", None) == objective]
         raise ConfigError(
-            f"{objective} doesn't know the conventions of {name}. It serves "
+            f"{objective} doesn't know the conventions of {name}. It supports "
             f"{', '.join(sorted(cls for f in served for cls in f.classes))}. "
             "Write a loss_fn of your own with sample_randn and sample_rand."
         )
@@ -58,7 +54,8 @@ def diffusion_family(model: nn.Module, objective: str) -> DiffusionFamily:
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #1d52d39a
 def require_keys(batch: Batch, *keys: str, hint: str = "") -> None:
     """Raise a `ConfigError` unless `batch` has all of `keys`."""
-    if missing := [key for key in keys if key not in batch]:
+    missing = [key for key in keys if key not in batch]
+    if missing:
         raise ConfigError(f"The batch lacks {missing}; it has {list(batch)}. {hint}".strip())
 
 
@@ -77,8 +74,9 @@ def _refuse_unread(family: DiffusionFamily, batch: Batch) -> None:
 def clean_latents(family: DiffusionFamily, batch: Batch) -> torch.Tensor:
     """The batch's latents in at least fp32, drawn around their mean if it has "latents_std"."""
     hint = "encode_images and encode_videos make such samples."
-    pixels = "With no VAE, they are the pixels, from -1 to 1."
-    require_keys(batch, "latents", *family.text_keys, hint=hint if family.text_keys else pixels)
+    if not family.text_keys:
+        hint = "With no VAE, they are the pixels, from -1 to 1."
+    require_keys(batch, "latents", *family.text_keys, hint=hint)
     _refuse_unread(family, batch)
     latents: torch.Tensor = batch["latents"]
     if latents.ndim != len(family.latent_dims) or not latents.is_floating_point():
@@ -91,8 +89,8 @@ def clean_latents(family: DiffusionFamily, batch: Batch) -> torch.Tensor:
         latents = latents + batch["latents_std"] * sample_randn(batch, latents, stream="latents")
     return latents
 
-# %% ../../../nbs/api/training/objectives/diffusion.ipynb #b9e8be69
-# What pipelines and models call the mask. One that we passed over would let padding be attended to.
+# %% ../../../nbs/api/training/objectives/diffusion.ipynb #c783a6d5
+# Other names for the mask, in pipelines and models. Ignoring one would attend to the padding.
 _OTHER_MASKS = (
     "prompt_embeds_mask",
     "prompt_attention_mask",
@@ -105,24 +103,28 @@ _OTHER_MASKS = (
 def _text(family: DiffusionFamily, batch: Batch, prefix: str = "") -> dict[str, torch.Tensor]:
     text = {key: batch[prefix + key] for key in family.text_keys}
     masks = [prefix + key for key in ("prompt_mask", *_OTHER_MASKS) if prefix + key in batch]
-    if masks and not family.masks_text:
+    if not masks:
+        return text
+    if not family.masks_text:
         raise ConfigError(
             f"The batch has {masks[0]!r}, but this model takes no mask. Leave it out, and keep "
             "the padding that the pipeline's encode_prompt gives."
         )
-    if masks and masks[0] != f"{prefix}prompt_mask":
+    if masks[0] != f"{prefix}prompt_mask":
         raise ConfigError(f"Rename the batch's {masks[0]!r} to '{prefix}prompt_mask'.")
-    if masks:
-        mask = batch[masks[0]]
-        is_bool = mask.dtype == torch.bool
-        text["prompt_mask"] = mask if is_bool else upload(on_host(mask).bool(), mask.device)
+    mask = batch[masks[0]]
+    if mask.dtype != torch.bool:  # cast on the host, so that attention can still read it there
+        mask = upload(on_host(mask).bool(), mask.device)
+    text["prompt_mask"] = mask
     return text
 
 
 def _padded(text: Tensors, length: int) -> dict[str, torch.Tensor]:
     """`text` with `length` tokens. Its mask is on the host, where attention's plan is made."""
-    embeds, mask = text["prompt_embeds"], text.get("prompt_mask")
-    mask = torch.ones(embeds.shape[:2], dtype=torch.bool, device="cpu") if mask is None else mask
+    embeds = text["prompt_embeds"]
+    mask = text.get("prompt_mask")
+    if mask is None:
+        mask = torch.ones(embeds.shape[:2], dtype=torch.bool, device="cpu")
     extra = length - embeds.shape[1]
     return {
         **text,
@@ -155,10 +157,10 @@ def text_conditions(
         )
     dropped = sample_rand(seeds_of(batch), stream="caption_dropout") < dropout
     device = text["prompt_embeds"].device
-    return {
-        key: upload(torch.where(per_sample(upload(dropped, x.device), x), empty[key], x), device)
-        for key, x in text.items()
-    }
+    for key, value in text.items():
+        is_dropped = per_sample(upload(dropped, value.device), value)
+        text[key] = upload(torch.where(is_dropped, empty[key], value), device)
+    return text
 
 
 def seeds_of(batch: Batch) -> Batch:
@@ -173,7 +175,8 @@ def per_sample(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #4e3a960c
 def weighted(batch: Batch, errors: torch.Tensor) -> torch.Tensor:
     """`errors`, laid out like the latents, times the batch's "loss_mask" and "loss_weight"."""
-    if (mask := batch.get("loss_mask")) is not None:
+    mask = batch.get("loss_mask")
+    if mask is not None:
         # The samples come first, so a mask without channels or frames gets those after them.
         mask = mask.view(len(mask), *[1] * (errors.ndim - mask.ndim), *mask.shape[1:])
         fits = mask.ndim == errors.ndim and len(mask) == len(errors)
@@ -183,7 +186,8 @@ def weighted(batch: Batch, errors: torch.Tensor) -> torch.Tensor:
                 f"over latents of {tuple(errors.shape)}. Scale it to the latents' size."
             )
         errors = errors * mask
-    if (weight := batch.get("loss_weight")) is not None:
+    weight = batch.get("loss_weight")
+    if weight is not None:
         if weight.numel() != len(errors):
             raise ConfigError(f"loss_weight needs one number for each sample, not {weight.shape}.")
         errors = errors * per_sample(weight.to(errors.dtype), errors)
@@ -199,10 +203,9 @@ def predict(
     batch: Batch,
 ) -> torch.Tensor:
     """The model's prediction in the dtype of `noisy`, given the batch's `condition_keys` too."""
-    weights = chain(
-        unwrap(model).get_submodule(family.input_layer).parameters(), model.parameters()
-    )
-    # Quantised weights are stored in a dtype that nothing computes in.
+    input_layer = unwrap(model).get_submodule(family.input_layer)
+    weights = chain(input_layer.parameters(), model.parameters())
+    # Quantized weights are stored in a dtype that nothing computes in.
     dtype = next(w.dtype for w in weights if w.is_floating_point() and w.dtype.itemsize > 1)
     given = {key: conditions[key] for key in family.text_keys}
     given |= {key: batch[key] for key in family.condition_keys if key in batch}
@@ -214,7 +217,7 @@ def _range_to_train(served: tuple[float, float] | None, asked: Any) -> tuple[flo
     if asked is None:
         if served is None:
             raise ConfigError(
-                "This model is one of two experts, and nothing says for sure which. Pass the "
+                "This model is one of two experts, and it isn't known which. Pass the "
                 "pipeline= that holds it, or noise_range=(boundary_ratio, 1) for `transformer` and "
                 "(0, boundary_ratio) for `transformer_2`. Wan 2.2's boundary_ratio is 0.875, and "
                 "0.9 for image-to-video."
@@ -239,10 +242,11 @@ def _noise_levels(
         if logit_normal:
             drawn = sample_randn(batch, drawn, stream="timestep").sigmoid()
         return family.snap(shifted(drawn, shift))
-    # Snapping must not carry a level over the range's ends.
+    # Rounding to bf16 must not carry a level over the range's ends.
     low, high = noise_range
     grid = family.snap(torch.linspace(low, high, 4097, device="cpu"))
-    if not len(inside := grid[(low <= grid) & (grid <= high)]):
+    inside = grid[(low <= grid) & (grid <= high)]
+    if not len(inside):
         raise ConfigError(f"noise_range={noise_range} has no level that bf16 holds. Widen it.")
     levels = family.snap(levels_in_range(drawn, logit_normal, shift, noise_range))
     return levels.clamp(inside[0], inside[-1])
@@ -277,6 +281,7 @@ def flow_matching_loss(
     sigma = upload(sigma, clean.device)
     conditions["guidance"] = torch.full_like(sigma, guidance)
 
+    # noisy = (1 - sigma) * clean + sigma * noise, whose derivative by sigma is the velocity.
     velocity = sample_randn(batch, clean) - clean
     noisy = clean + per_sample(sigma, clean) * velocity
     prediction = predict(family, model, noisy, sigma, conditions, batch)
@@ -308,14 +313,14 @@ def ddpm_loss(
     clean = clean_latents(family, batch)
     conditions = text_conditions(family, batch, caption_dropout)
 
-    table = ddpm_table(config, clean.device)
+    table = ddpm_table(config, clean.device)  # (coefficients, timesteps)
     step = (sample_rand(batch, stream="timestep") * table.shape[1]).long()
     row = DDPMCoefficients(*(per_sample(column, clean) for column in table[:, step]))
     noise = sample_randn(batch, clean)
     noisy = row.signal * clean + row.noise * noise
     output = predict(family, model, noisy, step, conditions, batch)
-    learned = output.shape[1] == 2 * clean.shape[1]
-    prediction = output.chunk(2, dim=1)[0] if learned else output
+    has_variance = output.shape[1] == 2 * clean.shape[1]
+    prediction = output.chunk(2, dim=1)[0] if has_variance else output
 
     # `to_clean` turns an error in the prediction into an error in the clean sample.
     if kind == "epsilon":
@@ -327,7 +332,7 @@ def ddpm_loss(
     loss = _squared_errors(prediction, target, batch).mean()
     if not variance_weight:
         return loss
-    if not learned or variance_weight < 0:
+    if not has_variance or variance_weight < 0:
         raise ConfigError(
             f"variance_weight={variance_weight} must be above 0, and needs a model that returns "
             f"twice the {clean.shape[1]} channels of its latents. This returns {output.shape[1]}."

@@ -32,14 +32,16 @@ _FILE = "scheduler_config.json"
 
 
 def _from_hub(name: str, subfolders: list[str], revision: str | None) -> Path | None:
-    """The first of these schedulers. A `LocalEntryNotFoundError` if the hub can't be reached."""
+    """The first scheduler in `subfolders`. Raises `LocalEntryNotFoundError` when offline."""
     files = [posixpath.join(subfolder, _FILE) for subfolder in subfolders]
     # The cache first, as a machine with no network waits for each request.
     cached = {file: try_to_load_from_cache(name, file, revision=revision) for file in files}
     for path in cached.values():
         if isinstance(path, str):
             return Path(path)
-    for file in (file for file in files if cached[file] is None):  # else known to be absent
+    for file in files:
+        if cached[file] is not None:  # the cache knows that there is no such file
+            continue
         try:
             return Path(hf_hub_download(name, file, revision=revision))
         except HfHubHTTPError:  # no such file or repository
@@ -104,7 +106,7 @@ def training_scheduler(
     """The settings of `scheduler`, or else of the model's, the data's or the family's."""
     if scheduler is not None:
         return scheduler_settings(scheduler)
-    if not family.scheduler_config.__module__.startswith("dtrain_nb."):  # the user has chosen
+    if not family.scheduler_config.__module__.startswith("dtrain_nb."):  # the user overrode it
         return family.scheduler_config(model)
     notes = vars(unwrap(model))
     if "_downloaded_scheduler" not in notes:  # once: the folder may be gone before training ends
@@ -129,9 +131,9 @@ def scheduler_shift(config: Mapping[str, Any], tokens: int, mu: float | None = N
         )
     if not config.get("use_dynamic_shifting"):
         return float(config.get("flow_shift", config.get("shift", 1.0)))
-    low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
-    short, long = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
-    if mu is None:
+    if mu is None:  # it grows linearly with the number of tokens
+        low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+        short, long = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
         mu = float(low + (high - low) * (tokens - short) / (long - short))
     return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
 
@@ -163,9 +165,13 @@ def levels_in_range(
     """Shifted noise levels in `noise_range`, from `uniform` draws between 0 and 1."""
     ends = torch.tensor(noise_range, dtype=torch.float64, device="cpu")
     ends = 1 - shifted(1 - ends, shift)  # where they are before the shift
-    low, high = torch.special.ndtr(ends.clamp(0, 1).logit()) if logit_normal else ends
+    if logit_normal:
+        ends = torch.special.ndtr(ends.clamp(0, 1).logit())  # their quantiles
+    low, high = ends
     drawn = low + (high - low) * uniform.double()
-    return shifted(torch.special.ndtri(drawn).sigmoid() if logit_normal else drawn, shift).float()
+    if logit_normal:
+        drawn = torch.special.ndtri(drawn).sigmoid()
+    return shifted(drawn, shift).float()
 
 # %% ../../../nbs/api/training/objectives/noise_schedules.ipynb #85a23331
 class DDPMCoefficients(NamedTuple):
@@ -199,7 +205,7 @@ def _table(settings: str, device: torch.device) -> torch.Tensor:
     beta = DDPMScheduler(**json.loads(settings)).betas.double()
     alpha_bar = (1 - beta).cumprod(0)
     previous = torch.cat([alpha_bar.new_ones(1), alpha_bar[:-1]])
-    variance = beta * (1 - previous) / (1 - alpha_bar)
+    variance = beta * (1 - previous) / (1 - alpha_bar)  # of q(x[t-1] | x[t], x[0])
     variance[0] = variance[1]  # it is 0, and is never used
     coef = beta * previous.sqrt() / (1 - alpha_bar)
     rows = [alpha_bar.sqrt(), (1 - alpha_bar).sqrt(), coef, variance.log(), beta.log()]
