@@ -19,7 +19,7 @@ from torch.autograd.function import once_differentiable
 from .causal_lm import IGNORED, overriding
 from ..runtime.devices import is_accelerator, is_nvidia
 from ..runtime.errors import ConfigError
-from ..runtime.internals.saved_tensors import is_discarding
+from ..runtime.internals.torch_sharding import is_discarding
 from ..runtime.tensors import on_host, sum_dtype, upload
 
 # %% ../../nbs/api/models/chunked_loss.ipynb #c9c0be56

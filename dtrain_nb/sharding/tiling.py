@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
 from ..models.family import eval_mode
 from ..models.quantized import mix_in
 from ..runtime.errors import ConfigError
+from ..runtime.internals.torch_sharding import real_tensors, swapped_parameters
 from .config import base_modules
 from .precision import HALF
 from .recompute import Replay
@@ -31,48 +30,60 @@ _ROUTED = re.compile(r"expert|rout", re.IGNORECASE)
 
 
 def _made_up(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Random weights of that shape. With strides of 1 they take almost no memory."""
     values = torch.randn(sum(like.shape) + 1, generator=generator, device="cpu")
     return values.div(max(like.shape, default=1) ** 0.5).as_strided(like.shape, [1] * like.ndim)
 
 
 def _is_tokenwise(module: nn.Module, width: int) -> bool:
     generator = torch.Generator().manual_seed(0)
-    with _disable_current_modes(), eval_mode([module]):  # the planner's tensors have no values
+    with real_tensors(), eval_mode([module]):  # the planner's tensors have no values
         tensors = (*module.named_parameters(), *module.named_buffers())
         call = partial(functional_call, module, {n: _made_up(t, generator) for n, t in tensors})
         x = torch.randn(2, 3, width, generator=generator, device="cpu")
         try:
-            whole, tiles = call(x), [call(tile) for tile in x.view(1, 6, width).split(2, dim=1)]
+            whole = call(x)
+            tiles = [call(tile) for tile in x.view(1, 6, width).split(2, dim=1)]
             error = torch.cat(tiles, dim=1).view(2, 3, -1) - whole
             return bool(error.norm() < 1e-4 * whole.norm())
-        except Exception:  # it takes or returns something else than one tensor of tokens
+        except Exception:  # it doesn't map one tensor of tokens to another
             return False
+
+
+def _is_mlp(name: str, module: nn.Module, verdicts: dict[str, bool]) -> bool:
+    is_named = _MLP.search(name) or _MLP.search(type(module).__name__)
+    if not is_named or "forward" in vars(module):
+        return False
+    if any(_ROUTED.search(path) for path, _ in module.named_modules()):
+        return False
+    # The input width of each linear layer. GPT-2's Conv1D calls it `nx`.
+    sizes = [getattr(m, "in_features", getattr(m, "nx", None)) for m in base_modules(module)]
+    if sum(1 for size in sizes[1:] if size) < 2:
+        return False
+    kind = f"{type(module)} {module}"
+    if kind not in verdicts:
+        verdicts[kind] = any(_is_tokenwise(module, size) for size in dict.fromkeys(sizes) if size)
+    return verdicts[kind]
 
 
 def _mlps_in(module: nn.Module, verdicts: dict[str, bool]) -> Iterator[nn.Module]:
     for name, child in module.named_children():
-        named = _MLP.search(name) or _MLP.search(type(child).__name__)
-        parts = base_modules(child) if named and "forward" not in vars(child) else ()
-        widths = [getattr(m, "in_features", None) or getattr(m, "nx", None) for m in parts]
-        routed = any(_ROUTED.search(path) for path, _ in child.named_modules())
-        if len(list(filter(None, widths[1:]))) > 1 and not routed:
-            if (kind := f"{type(child)} {child}") not in verdicts:
-                verdicts[kind] = any(_is_tokenwise(child, w) for w in dict.fromkeys(widths) if w)
-            if verdicts[kind]:
-                yield child
-                continue
-        yield from _mlps_in(child, verdicts)
+        if _is_mlp(name, child, verdicts):
+            yield child
+        else:
+            yield from _mlps_in(child, verdicts)
 
 
 def find_mlps(blocks: list[nn.Module]) -> list[nn.Module]:
     """The MLPs in `blocks` that treat every token alone."""
-    verdicts: dict[str, bool] = {}
-    if found := [mlp for block in blocks for mlp in _mlps_in(block, verdicts)]:
-        return list(dict.fromkeys(found))
-    raise ConfigError(
-        "tile_tokens found no MLP in the blocks: a module named like mlp, ff or FeedForward that "
-        "maps one tensor to another and treats every token alone. Leave it out."
-    )
+    verdicts: dict[str, bool] = {}  # one trial for each kind of module
+    found = [mlp for block in blocks for mlp in _mlps_in(block, verdicts)]
+    if not found:
+        raise ConfigError(
+            "tile_tokens found no MLP in the blocks: a module named like mlp, ff or FeedForward "
+            "that maps one tensor to another and treats every token alone. Leave it out."
+        )
+    return list(dict.fromkeys(found))
 
 # %% ../../nbs/api/sharding/tiling.ipynb #ff4ce1ff
 class _StandIn(torch.autograd.Function):
@@ -105,7 +116,7 @@ def _one_tile(
 ) -> Tensor:
     own = dict(mlp.named_parameters())
     weights = {name: _through(own[name].detach(), s) for name, s in stand_ins.items()}
-    with _reparametrize_module(mlp, weights):
+    with swapped_parameters(mlp, weights):
         return forward(tile)
 
 
@@ -115,19 +126,21 @@ class Tiled(nn.Module):
     tile_tokens: int
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        forward, given = super().forward, [*args, *kwargs.values()]
+        forward = super().forward
+        given = [*args, *kwargs.values()]
         if len(given) != 1 or given[0].shape[:-1].numel() <= self.tile_tokens:
             return forward(*args, **kwargs)
         x = given[0]
-        tiles = x.reshape(1, -1, x.shape[-1]).split(self.tile_tokens, dim=1)
+        tiles = x.reshape(1, -1, x.shape[-1]).split(self.tile_tokens, dim=1)  # (1, tokens, width)
         if torch.is_grad_enabled():
-            narrow = {n: p for n, p in self.named_parameters() if p.dtype in HALF}
-            stand_ins = {n: _stand_in(p) for n, p in narrow.items() if p.requires_grad}
+            in_half = {name: p for name, p in self.named_parameters() if p.dtype in HALF}
+            stand_ins = {name: _stand_in(p) for name, p in in_half.items() if p.requires_grad}
             forward = partial(self._checkpointed, partial(_one_tile, self, forward), stand_ins)
         return torch.cat([forward(tile) for tile in tiles], dim=1).view(*x.shape[:-1], -1)
 
     def _checkpointed(self, run: Callable[..., Tensor], stand_ins: Any, tile: Tensor) -> Any:
-        run = run if torch.compiler.is_compiling() else Replay(self, run).run
+        if not torch.compiler.is_compiling():
+            run = Replay(self, run).run
         return checkpoint(run, tile, stand_ins, use_reentrant=False)
 
 

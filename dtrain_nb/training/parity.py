@@ -27,7 +27,8 @@ from ..runtime.rng import preserve_rng_state
 from ..runtime.tensors import whole_tensor
 from ..runtime.world import init_distributed
 from ..sharding.config import FSDPConfig
-from ..sharding.wrapper import fsdp_wrapper, require_options, round_layers
+from ..sharding.quantization import round_layers
+from ..sharding.wrapper import fsdp_wrapper, require_options
 from dtrain_nb.training.accumulation import (
     LossFn,
     accumulate,

@@ -502,7 +502,7 @@ def test_a_reset_waits_for_the_device_before_it_drops_buffers(pools):
             model(**homemade_inputs())
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                fsdp_state, "synchronize", lambda _: waits.append(fsdp_state.in_forward(model))
+                torch.cpu, "synchronize", lambda _: waits.append(fsdp_state.in_forward(model))
             )
             model(**homemade_inputs())
         return waits

@@ -5,7 +5,7 @@ from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, ShardingStrateg
 from dtrain_nb import ConfigError, FSDPConfig
 from dtrain_nb.runtime.world import World
 from dtrain_nb.sharding import precision
-from dtrain_nb.sharding.config import mesh_shape
+from dtrain_nb.sharding.config import fsdp_mesh
 
 CPU = torch.device("cpu")
 
@@ -59,10 +59,11 @@ def test_bad_options_say_what_is_allowed(options, message):
 def test_counts_on_three_machines_of_four(strategy, counts, expected):
     config, world = FSDPConfig(strategy, **counts), World(0, 12, CPU, local_size=4)
     if isinstance(expected, tuple):
-        assert mesh_shape(config, world) == expected
+        mesh = fsdp_mesh(config, world)
+        assert (mesh.replicas, mesh.shards) == expected
     else:
         with pytest.raises(ConfigError, match=expected):
-            mesh_shape(config, world)
+            fsdp_mesh(config, world)
 
 
 def test_a_card_without_bf16_is_pointed_to_fp16(monkeypatch):

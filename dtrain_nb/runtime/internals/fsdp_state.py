@@ -7,8 +7,8 @@ __all__ = ['parameter_groups', 'shards_in', 'managed_parameters', 'is_managed', 
            'current_backward', 'awaits_backward', 'in_mid_pass', 'leave_uncast', 'holds_integers', 'IntegersStayFrozen',
            'show_shards', 'show_copies_when_needed', 'replaced_parameter', 'before_reduction', 'reduce_in_order',
            'fill_unused', 'forward_order', 'after_backward', 'reductions', 'set_reductions', 'awaits_all_reduce',
-           'empty_backward', 'drop_gradients', 'in_forward', 'gradient_counts', 'in_backward', 'clear_gradients',
-           'reset_step', 'flat_shards', 'store_in', 'around_all_gather', 'reading_from', 'use_frozen_in_place']
+           'empty_backward', 'drop_gradients', 'flat_shards', 'store_in', 'around_all_gather', 'reading_from',
+           'use_frozen_in_place', 'in_forward', 'in_backward', 'gradient_counts', 'clear_gradients', 'reset_step']
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9be0f251
 import sys
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..devices import synchronize
+from .patches import wrap
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9c1be1f1
 def _states(model: nn.Module | None) -> list[Any]:
@@ -41,20 +41,25 @@ def _groups_of(state: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11
 
 
+def _entries(groups: list[Any]) -> list[Any]:
+    """FSDP's record of each parameter. It has an `_unsharded_param` from its first all-gather."""
+    return [entry for group in groups for entry in group.fsdp_params]
+
+
 def parameter_groups(model: nn.Module) -> list[Any]:
-    """FSDP's groups in `model`. Each has `fsdp_params`, and each of those a `sharded_param`."""
+    """FSDP's groups in `model`."""
     return [group for state in _states(model) for group in _groups_of(state)]
 
 
 def shards_in(groups: list[Any]) -> list[nn.Parameter]:
     """The sharded parameters of these groups."""
-    return [entry.sharded_param for group in groups for entry in group.fsdp_params]
+    return [entry.sharded_param for entry in _entries(groups)]
 
 
 def managed_parameters(groups: list[Any]) -> set[nn.Parameter]:
-    """The shards of these groups, and their gathered copies."""
-    entries = (entry for group in groups for entry in group.fsdp_params)
-    return {*shards_in(groups), *(getattr(e, "_unsharded_param", e.sharded_param) for e in entries)}
+    """The shards of these groups, and their all-gathered copies."""
+    copies = [e._unsharded_param for e in _entries(groups) if hasattr(e, "_unsharded_param")]
+    return {*shards_in(groups), *copies}
 
 
 def is_managed(module: nn.Module) -> bool:
@@ -109,10 +114,9 @@ def _uncast_class() -> type:
 
 def leave_uncast(groups: list[Any], parameters: Collection[nn.Parameter]) -> None:
     """Have these sharded parameters compute in the dtype that they are stored in."""
-    for group in groups:
-        for entry in group.fsdp_params:
-            if entry.sharded_param in parameters:
-                entry.__class__ = _uncast_class()
+    for entry in _entries(groups):
+        if entry.sharded_param in parameters:
+            entry.__class__ = _uncast_class()
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #5f4cd171
 def holds_integers(tensor: torch.Tensor) -> bool:
@@ -121,7 +125,7 @@ def holds_integers(tensor: torch.Tensor) -> bool:
 
 
 class IntegersStayFrozen(TorchFunctionMode):
-    """In this mode, `requires_grad_` passes over a tensor of integers."""
+    """In this mode, `requires_grad_` skips a tensor of integers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.requires_grad_ and holds_integers(args[0]):
@@ -132,45 +136,46 @@ class IntegersStayFrozen(TorchFunctionMode):
 def show_shards(groups: list[Any]) -> None:
     """Put the shards back on the modules of those `groups` that stay gathered for a backward."""
     for group in groups:
-        for entry in group.fsdp_params if group.is_unsharded and awaits_backward(group) else ():
-            entry._setattr_on_modules(entry.sharded_param)
+        if group.is_unsharded and awaits_backward(group):
+            for entry in group.fsdp_params:
+                entry._setattr_on_modules(entry.sharded_param)
 
 
 def show_copies_when_needed(group: Any) -> None:
     """Undo `show_shards` whenever `group` is asked for its weights."""
-    wait = group.wait_for_unshard
 
-    def wait_for_unshard() -> None:
-        for entry in group.fsdp_params if group.is_unsharded else ():
-            entry._setattr_on_modules(entry.unsharded_param)
-            # peft freezes and thaws what the modules show, so the copy may be out of date.
-            entry.unsharded_param.requires_grad_(entry.sharded_param.requires_grad)
+    def show_copies(wait: Callable[[], None]) -> None:
+        if group.is_unsharded:
+            for entry in group.fsdp_params:
+                entry._setattr_on_modules(entry.unsharded_param)
+                # peft freezes and unfreezes what the modules show, so the copy may be out of date.
+                entry.unsharded_param.requires_grad_(entry.sharded_param.requires_grad)
         wait()
 
-    group.wait_for_unshard = wait_for_unshard
+    wrap(group, "wait_for_unshard", show_copies)
 
 
 def replaced_parameter(groups: list[Any]) -> str | None:
-    """The name of a parameter that its module no longer holds, as FSDP would silently undo."""
-    for entry in (entry for group in groups for entry in group.fsdp_params):
+    """The name of a parameter that was assigned after sharding, which FSDP would silently undo."""
+    for entry in _entries(groups):
         info = entry._module_info
         held = info.module._parameters.get(info.param_name)
-        if held is not entry.sharded_param and held is not getattr(entry, "_unsharded_param", 0):
+        copy = getattr(entry, "_unsharded_param", entry.sharded_param)
+        if held is not entry.sharded_param and held is not copy:
             return f"{type(info.module).__name__}.{info.param_name}"
     return None
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9f917803
 def before_reduction(group: Any, hook: Callable[[Any], None]) -> None:
     """Call `hook(group)` whenever backward has left the group, before any reduction."""
-    reduce = group.post_backward
 
-    def post_backward(*args: Any) -> None:
+    def post_backward(reduce: Callable[..., None], *args: Any) -> None:
         hook(group)
-        # With reduction off, FSDP trips over a block that has never run.
+        # With reduction off, FSDP raises an error for a block that has never run.
         if group.reduce_grads or hasattr(group.fsdp_params[0], "_unsharded_param"):
             reduce(*args)
 
-    group.post_backward = post_backward
+    wrap(group, "post_backward", post_backward)
 
 
 def reduce_in_order(model: Any) -> None:
@@ -188,22 +193,22 @@ def reduce_in_order(model: Any) -> None:
         stock()
 
     for state in _states(model):
-        stock = state._root_post_backward_final_callback
-        state._root_post_backward_final_callback = partial(finish, stock)
+        wrap(state, "_root_post_backward_final_callback", finish)
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #e33dff0c
 def fill_unused(group: Any, trained: Collection[nn.Parameter]) -> list[nn.Parameter]:
     """Give a zero gradient to those of `trained` that this rank didn't use. Returns them."""
     entries = [entry for entry in group.fsdp_params if entry.sharded_param in trained]
     entries = [entry for entry in entries if hasattr(entry, "_unsharded_param")]
-    # Gradients that were accumulated without a reduction are already in its dtype.
-    accumulated = any(entry.unsharded_accumulated_grad is not None for entry in entries)
     fresh = [entry for entry in entries if entry.unsharded_accumulated_grad is None]
     unused = [entry for entry in fresh if entry.unsharded_param.grad is None]
-    for whole in (entry.unsharded_param for entry in unused):
+    for entry in unused:
+        whole = entry.unsharded_param
         whole.grad = whole.new_zeros(whole.shape, dtype=whole.grad_dtype)
-    for entry in fresh if accumulated else ():
-        entry.to_accumulated_grad_if_needed()
+    # Gradients that were accumulated without a reduction are in its dtype, and all must match.
+    if len(fresh) < len(entries):
+        for entry in fresh:
+            entry.to_accumulated_grad_if_needed()
     return [entry.sharded_param for entry in unused]
 
 
@@ -245,8 +250,84 @@ def drop_gradients(model: nn.Module) -> None:
     for state in _states(model):
         _drop_fsdp_gradients(state)
 
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #636e5b50
+def flat_shards(group: Any) -> dict[nn.Parameter, Tensor]:
+    """The flat, padded data of each shard of `group`."""
+    return {entry.sharded_param: entry._sharded_param_data for entry in group.fsdp_params}
+
+
+def store_in(group: Any, places: Mapping[nn.Parameter, Tensor]) -> None:
+    """Make each flat tensor of `places` the data of its shard, which stays the same object."""
+    for entry in group.fsdp_params:
+        if entry.sharded_param in places:
+            flat = places[entry.sharded_param]
+            local = flat[: entry.sharded_size.numel()].view(entry.sharded_size)
+            moved = nn.Parameter(entry.to_sharded_dtensor(local), requires_grad=False)
+            torch.utils.swap_tensors(entry.sharded_param, moved)
+            entry._sharded_param_data = flat
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #c20331df
+def around_all_gather(group: Any, context: Callable[[bool], AbstractContextManager[None]]) -> None:
+    """Start each all-gather of `group` in `context(False)`, and end it in `context(True)`."""
+
+    def run(ends: bool, half: Callable[..., None], *args: Any) -> None:
+        if group.is_unsharded:
+            return half(*args)
+        with context(ends):
+            return half(*args)
+
+    wrap(group, "unshard", partial(run, False))
+    wrap(group, "wait_for_unshard", partial(run, True))
+
+
+def _set_flat_shards(group: Any, flats: Mapping[nn.Parameter, Tensor]) -> None:
+    for entry in group.fsdp_params:
+        entry._sharded_param_data = flats[entry.sharded_param]
+
+
+@contextmanager
+def reading_from(group: Any, copies: Mapping[nn.Parameter, Tensor], ready: Any) -> Iterator[None]:
+    """Have `group` all-gather these `copies` of its flat shards, after the event `ready`."""
+    if ready is not None:
+        copy_in_stream, _ = group.comm_ctx.get_all_gather_streams(False, group._training_state)
+        copy_in_stream.wait_event(ready)
+    own = flat_shards(group)
+    try:
+        _set_flat_shards(group, {**own, **copies})
+        yield
+    finally:
+        _set_flat_shards(group, own)
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #c667e5a5
+def _gather_in_place(entry: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    flat = entry._sharded_param_data
+    as_stored = entry.param_dtype is None and flat.untyped_storage().size() == flat.nbytes
+    if as_stored and not entry.all_gather_outputs and not entry.sharded_param.requires_grad:
+        entry.all_gather_outputs = [flat]
+        entry.free_unsharded_param = lambda: None  # it would free the weight itself
+    stock(*args, **kwargs)
+
+
+def _follow_shard(entry: Any, stock: Callable[[], None]) -> None:
+    """If the shard has moved, as by `model.cpu()`, release its old memory."""
+    stock()
+    storage = entry._sharded_param_data.untyped_storage()
+    in_place = "free_unsharded_param" in vars(entry)
+    if in_place and entry.all_gather_outputs[0].untyped_storage() is not storage:
+        entry.all_gather_outputs = []
+        del entry.free_unsharded_param, entry._unsharded_param
+
+
+def use_frozen_in_place(groups: list[Any], skip: Collection[nn.Parameter] = ()) -> None:
+    """Let `groups` with one shard compute on their frozen weights where those are stored."""
+    for entry in _entries(groups):
+        if entry.sharded_param not in skip:
+            wrap(entry, "reset_sharded_param", partial(_follow_shard, entry))
+            wrap(entry, "init_all_gather_outputs", partial(_gather_in_place, entry))
+
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #b41b739d
 def _started(model: nn.Module | None) -> list[Any]:
+    """The states of the sharded modules that have begun a first forward pass."""
     return [state for state in _states(model) if state._is_root is not None]
 
 
@@ -255,20 +336,20 @@ def in_forward(model: nn.Module | None) -> bool:
     return any(state._state_ctx.iter_forward_root is not None for state in _started(model))
 
 
-def gradient_counts(model: nn.Module | None) -> tuple[int, int]:
-    """How many parameters have a gradient, and how many one that still waits to be reduced."""
-    groups = [group for state in _started(model) for group in _groups_of(state)]
-    parameters = [parameter for group in groups for parameter in group.fsdp_params]
-    waiting = sum(group._partial_reduce_output is not None for group in groups)
-    for parameter in parameters:
-        whole = getattr(getattr(parameter, "_unsharded_param", None), "grad", None)
-        waiting += whole is not None or parameter.unsharded_accumulated_grad is not None
-    return sum(parameter.sharded_param.grad is not None for parameter in parameters), waiting
-
-
 def in_backward(model: nn.Module | None) -> bool:
     """Whether a backward pass has begun and not ended."""
     return any(state._state_ctx.post_backward_final_callback_queued for state in _started(model))
+
+
+def gradient_counts(model: nn.Module | None) -> tuple[int, int]:
+    """How many parameters have a gradient, and how many gradients still wait to be reduced."""
+    groups = [group for state in _started(model) for group in _groups_of(state)]
+    waiting = sum(awaits_all_reduce(group) for group in groups)
+    for entry in _entries(groups):
+        on_copy = hasattr(entry, "_unsharded_param") and entry._unsharded_param.grad is not None
+        if on_copy or entry.unsharded_accumulated_grad is not None:
+            waiting += 1
+    return sum(shard.grad is not None for shard in shards_in(groups)), waiting
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #d54f7d74
 def _clear(owner: Any, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
@@ -298,20 +379,7 @@ def _reset_fsdp(state: Any) -> None:
             parameter.to_sharded()
         group._sharded_state = type(group._sharded_state).SHARDED
 
-# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #5827d079
-def _drop_fsdp_gradients(state: Any) -> bool:
-    found = False
-    for group in _groups_of(state):
-        _clear(group, ("_partial_reduce_output",))
-        for parameter in group.fsdp_params:
-            found |= parameter.unsharded_accumulated_grad is not None
-            parameter.unsharded_accumulated_grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                found |= clear_gradients([parameter._unsharded_param])
-    # Through the modules, so that parameters which FSDP ignores are covered too.
-    return clear_gradients([p for module in state._modules for p in module.parameters()]) or found
-
-
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #4ef42eeb
 def clear_gradients(parameters: list[nn.Parameter]) -> bool:
     """Set each gradient to None, and say whether there was any."""
     found = any(parameter.grad is not None for parameter in parameters)
@@ -320,87 +388,29 @@ def clear_gradients(parameters: list[nn.Parameter]) -> bool:
     return found
 
 
+def _drop_fsdp_gradients(state: Any) -> bool:
+    # Through the modules, so that parameters which FSDP ignores are covered too.
+    found = clear_gradients([p for module in state._modules for p in module.parameters()])
+    for group in _groups_of(state):
+        _clear(group, ("_partial_reduce_output",))
+        for entry in group.fsdp_params:
+            found |= entry.unsharded_accumulated_grad is not None
+            entry.unsharded_accumulated_grad = None
+            if hasattr(entry, "_unsharded_param"):
+                found |= clear_gradients([entry._unsharded_param])
+    return found
+
+
 def reset_step(model: nn.Module | None, drop_gradients: bool = True) -> bool:
     """Make `model` ready for a new step, with no collective. True if gradients were discarded."""
     states = _started(model)
-    # FSDP's streams may still be using the buffers that are let go here, along with their events.
+    # FSDP's streams may still be using the buffers and events that are released here.
     for device in {state._device for state in states}:
-        synchronize(device)
+        torch.get_device_module(device).synchronize(device)
     for state in states:
         _reset_fsdp(state)
-    dropped = [_drop_fsdp_gradients(state) for state in states] if drop_gradients else []
-    return any(dropped)
-
-# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #636e5b50
-def flat_shards(group: Any) -> dict[nn.Parameter, Tensor]:
-    """The flat, padded data of each shard of `group`."""
-    return {entry.sharded_param: entry._sharded_param_data for entry in group.fsdp_params}
-
-
-def store_in(group: Any, places: Mapping[nn.Parameter, Tensor]) -> None:
-    """Make each flat tensor of `places` the data of its shard, which stays the same object."""
-    for entry in group.fsdp_params:
-        if (flat := places.get(entry.sharded_param)) is not None:
-            local = flat[: entry.sharded_size.numel()].view(entry.sharded_size)
-            moved = nn.Parameter(entry.to_sharded_dtensor(local), requires_grad=False)
-            torch.utils.swap_tensors(entry.sharded_param, moved)
-            entry._sharded_param_data = flat
-
-# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #c20331df
-def around_all_gather(group: Any, context: Callable[[bool], AbstractContextManager[None]]) -> None:
-    """Start each all-gather of `group` in `context(False)`, and end it in `context(True)`."""
-
-    def run(half: Callable[..., None], ends: bool, *args: Any) -> None:
-        if group.is_unsharded:
-            return half(*args)
-        with context(ends):
-            return half(*args)
-
-    group.unshard = partial(run, group.unshard, False)
-    group.wait_for_unshard = partial(run, group.wait_for_unshard, True)
-
-
-@contextmanager
-def reading_from(group: Any, copies: Mapping[nn.Parameter, Tensor], ready: Any) -> Iterator[None]:
-    """Have `group` all-gather these `copies` of its flat shards, after the event `ready`."""
-    if ready is not None:
-        group.comm_ctx.get_all_gather_streams(False, group._training_state)[0].wait_event(ready)
-    own = flat_shards(group)
-    try:
-        _set_flat_shards(group, {**own, **copies})
-        yield
-    finally:
-        _set_flat_shards(group, own)
-
-
-def _set_flat_shards(group: Any, flats: Mapping[nn.Parameter, Tensor]) -> None:
-    for entry in group.fsdp_params:
-        entry._sharded_param_data = flats[entry.sharded_param]
-
-# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #c667e5a5
-def _gather_in_place(entry: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    flat = entry._sharded_param_data
-    as_stored = entry.param_dtype is None and flat.untyped_storage().size() == flat.nbytes
-    if as_stored and not entry.all_gather_outputs and not entry.sharded_param.requires_grad:
-        entry.all_gather_outputs, entry.free_unsharded_param = [flat], lambda: None
-    stock(*args, **kwargs)
-
-
-def _follow_shard(entry: Any, stock: Callable[[], None]) -> None:
-    """If the shard has moved, as by `model.cpu()`, let go of its old memory."""
-    stock()
-    storage = entry._sharded_param_data.untyped_storage()
-    in_place = "free_unsharded_param" in vars(entry)
-    if in_place and entry.all_gather_outputs[0].untyped_storage() is not storage:
-        entry.all_gather_outputs = []
-        del entry.free_unsharded_param, entry._unsharded_param
-
-
-def use_frozen_in_place(group: Any, but: Collection[nn.Parameter] = ()) -> None:
-    """Let a `group` with one shard compute on its frozen weights where they are stored."""
-    for entry in group.fsdp_params:
-        if entry.sharded_param not in but:
-            entry.reset_sharded_param = partial(_follow_shard, entry, entry.reset_sharded_param)
-            entry.init_all_gather_outputs = partial(
-                _gather_in_place, entry, entry.init_all_gather_outputs
-            )
+    dropped = False
+    if drop_gradients:
+        for state in states:
+            dropped |= _drop_fsdp_gradients(state)
+    return dropped

@@ -28,24 +28,18 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import nn
 
 from ...runtime.environment import VISIBLE_DEVICES
 from ...runtime.errors import ConfigError, DtrainError, whole_number
+from ...runtime.internals.torch_sharding import init_fake_process_group
 from ...runtime.internals.torch_state import tensors_in
 from ...runtime.tables import html_table, text_table
 from ...runtime.world import World
-from ..config import RECOMPUTE_MODES, FSDPConfig, config_or_default, mesh_shape
+from ..config import RECOMPUTE_MODES, FSDPConfig, config_or_default, fsdp_mesh
 from ..gradients import keeps_whole_gradients
-from ..loading.loader import set_storage_dtype
-from dtrain_nb.sharding.loading.meta_model import (
-    empty_parameters,
-    inject_adapter,
-    replace_parameters,
-)
-from .simulation import Curve, shorten, simulate
+from ..loading import meta_model
+from .simulation import Bytes, Curve, shorten, simulate
 from ..wrapper import require_options
 
 # %% ../../../nbs/api/sharding/planner/planner.ipynb #a1bad95d
@@ -57,20 +51,23 @@ USABLE = 0.9
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """One config's memory on a rank. `parts` has a row for each moment of a step and a column for
-    each of `PARTS`, in bytes; activations are for one sample."""
+    """One config's memory on a rank."""
 
     config: FSDPConfig
-    parts: NDArray[np.float64]
+    parts: Bytes  # (moments of a step, PARTS); the activations are those of one sample
 
     @property
     def name(self) -> str:
         """The recompute mode, and the other options that save memory."""
         config = self.config
-        offload = "cpu_offload" + "=frozen" * (config.cpu_offload == "frozen")
-        tiles = config.tile_tokens and f"tile_tokens={config.tile_tokens}"
-        parts = (config.recompute, tiles, config.cpu_offload and offload, config.quantize)
-        return " + ".join(str(part) for part in parts if part)
+        parts = [config.recompute]
+        if config.tile_tokens:
+            parts.append(f"tile_tokens={config.tile_tokens}")
+        if config.cpu_offload:
+            parts.append("cpu_offload" if config.cpu_offload is True else "cpu_offload=frozen")
+        if config.quantize:
+            parts.append(config.quantize)
+        return " + ".join(parts)
 
     def peak(self, batch_size: int) -> dict[str, int]:
         """The bytes of each part at the moment when their sum is largest."""
@@ -79,8 +76,38 @@ class Setting:
 
     def largest_batch(self, budget: float) -> int:
         """The most samples that fit into `budget` bytes at every moment."""
-        room, each = budget - self.parts[:, :3].sum(1), self.parts[:, 3]
-        return 0 if room.min() < 0 else int((room[each > 0] // each[each > 0]).min())
+        room = budget - self.parts[:, :3].sum(1)
+        if room.min() < 0:
+            return 0
+        per_sample = self.parts[:, 3]
+        grows = per_sample > 0
+        return int((room[grows] // per_sample[grows]).min())
+
+# %% ../../../nbs/api/sharding/planner/planner.ipynb #f75769c9
+def _table(rows: list[dict[str, Any]]) -> list[list[str]]:
+    table = [["recompute", "batch", *PARTS, "peak (GiB)"]]
+    for row in rows:
+        sizes = [f"{row[part] / GIB:.2f}" for part in (*PARTS, "peak")]
+        table.append([row["recompute"], str(row["batch"]), *sizes])
+    return table
+
+
+def _chart(rows: list[dict[str, Any]], memory: int) -> Any:
+    from matplotlib.figure import Figure  # slow to import, and a script may never draw
+
+    figure = Figure(figsize=(7.5, 1.2 + 0.35 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{row['recompute']}, batch {row['batch'] or '1 (too large)'}" for row in rows]
+    left = np.zeros(len(rows))
+    for part in PARTS:
+        sizes = np.array([row[part] / GIB for row in rows])
+        axes.barh(labels, sizes, left=left, label=part)
+        left = left + sizes
+    axes.axvline(memory / GIB, color="black", linestyle="--", label="device")
+    axes.invert_yaxis()
+    axes.set_xlabel("GiB on each rank, at the peak")
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    return figure
 
 # %% ../../../nbs/api/sharding/planner/planner.ipynb #81b0b275
 _ROUNDED = "These round the frozen weights (plan.rounded):"
@@ -128,71 +155,53 @@ class MemoryPlan:
 
     def _shortfall(self, batch_size: int) -> str:
         least = min(sum(setting.peak(batch_size).values()) for setting in self.settings)
-        fits = self.rounded and self.rounded.batch_size >= batch_size
-        return (
+        message = (
             f"A batch of {batch_size} needs devices of {least / USABLE / GIB:.1f} GiB, not "
             f"{self.memory / GIB:.3g}. Try more devices, lora=, a higher sequence_degree, "
             "tile_tokens or cpu_offload in fsdp_config, or smaller batches with gradient "
-            f"accumulation.{' With quantized weights it fits: see plan.rounded.' * bool(fits)}"
+            "accumulation."
         )
+        if self.rounded and self.rounded.batch_size >= batch_size:
+            message += " With quantized weights it fits: see plan.rounded."
+        return message
 
     @property
     def rows(self) -> list[dict[str, Any]]:
         """Each setting's largest batch and its bytes there, or for one sample if none fits."""
         rows = []
         for setting in self.settings:
-            peak = setting.peak(max(batch := self._largest(setting), 1))
-            rows.append(
-                {"recompute": setting.name, "batch": batch, **peak, "peak": sum(peak.values())}
-            )
+            batch = self._largest(setting)
+            peak = setting.peak(max(batch, 1))
+            total = sum(peak.values())
+            rows.append({"recompute": setting.name, "batch": batch, **peak, "peak": total})
         return rows
+
+    def plot(self) -> Any:
+        """A matplotlib figure with a stacked bar for each of `rows`."""
+        return _chart(self.rows, self.memory)
 
     def _summary(self) -> list[str]:
         where = f"{self.world_size} × {self.memory / GIB:.3g} GiB"
         if not self.batch_size:
             return [f"Nothing fits on {where}. {self._shortfall(1)}"]
-        fastest = next(filter(None, map(self._largest, self.settings)))
+        batch = next(row["batch"] for row in self.rows if row["batch"])
         return [
-            f"Fastest on {where}: {self.fastest}, up to a batch of {fastest}",
+            f"Fastest on {where}: {self.fastest}, up to a batch of {batch}",
             f"Largest batch on {where}: {self.batch_size}, with {self.config}",
         ]
 
-    def _table(self) -> list[list[str]]:
-        sizes = (*PARTS, "peak")
-        return [["recompute", "batch", *PARTS, "peak (GiB)"]] + [
-            [row["recompute"], str(row["batch"]), *(f"{row[size] / GIB:.2f}" for size in sizes)]
-            for row in self.rows
-        ]
-
     def __repr__(self) -> str:
-        parts = ["\n".join(self._summary()), text_table(self._table(), numbers=True)]
+        parts = ["\n".join(self._summary()), text_table(_table(self.rows), numbers=True)]
         if self.rounded:
-            parts += [_ROUNDED, text_table(self.rounded._table(), numbers=True)]
+            parts += [_ROUNDED, text_table(_table(self.rounded.rows), numbers=True)]
         return "\n\n".join(parts)
 
-    def plot(self) -> Any:
-        """A matplotlib figure with a stacked bar for each of `rows`."""
-        from matplotlib.figure import Figure  # slow to import, and a script may never draw
-
-        rows = self.rows
-        figure = Figure(figsize=(7.5, 1.2 + 0.35 * len(rows)), layout="constrained")
-        axes, left = figure.subplots(), np.zeros(len(rows))
-        labels = [f"{row['recompute']}, batch {row['batch'] or '1 (too large)'}" for row in rows]
-        for part in PARTS:
-            sizes = np.array([row[part] / GIB for row in rows])
-            axes.barh(labels, sizes, left=left, label=part)
-            left = left + sizes
-        axes.axvline(self.memory / GIB, color="black", linestyle="--", label="device")
-        axes.invert_yaxis()
-        axes.set_xlabel("GiB on each rank, at the peak")
-        figure.legend(loc="outside upper center", ncols=5, frameon=False)
-        return figure
-
     def _repr_html_(self) -> str:
-        self.plot().savefig(picture := io.BytesIO(), format="png", dpi=80)
-        table = html_table(self._table(), numbers=True)
+        picture = io.BytesIO()
+        self.plot().savefig(picture, format="png", dpi=80)
+        table = html_table(_table(self.rows), numbers=True)
         if self.rounded:
-            table += f"<p>{_ROUNDED}</p>{html_table(self.rounded._table(), numbers=True)}"
+            table += f"<p>{_ROUNDED}</p>{html_table(_table(self.rounded.rows), numbers=True)}"
         return (
             f"<p>{'<br>'.join(map(escape, self._summary()))}</p>{table}<img alt='Memory by part' "
             f"src='data:image/png;base64,{b64encode(picture.getvalue()).decode()}'>"
@@ -226,22 +235,24 @@ class PlanRequest:
 
     @property
     def world(self) -> World:
-        local_size = min(self.world_size, 8)  # only a hybrid strategy without counts asks
+        local_size = min(self.world_size, 8)  # only a hybrid strategy without counts needs it
         return World(0, self.world_size, torch.device("cpu"), local_size=local_size)
 
 
-def _meta_model(request: PlanRequest) -> nn.Module:
+def _build_model(request: PlanRequest) -> nn.Module:
     """The meta model, in the dtypes that `load_sharded` would give it."""
-    with empty_parameters():
+    with meta_model.empty_parameters():
         model = request.build_model()
         if not isinstance(model, nn.Module):
             raise ConfigError(f"build_model() returned a {type(model).__name__}, not a module.")
         if request.lora is not None:
-            inject_adapter(model, request.lora)
-    replace_parameters(model, lambda _, p: p.to("meta", torch.float32 if p.requires_grad else None))
+            meta_model.inject_adapter(model, request.lora)
+    meta_model.replace_parameters(
+        model, lambda _, p: p.to("meta", torch.float32 if p.requires_grad else p.dtype)
+    )
     if request.lora is not None:
         dtype = request.config.mixed_precision_dtype or torch.float32
-        set_storage_dtype(model, dtype, frozen_only=True)
+        meta_model.set_storage_dtype(model, dtype, frozen_only=True)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError("build_model() returned a model with no trainable parameter.")
     return model
@@ -260,7 +271,8 @@ class Estimator:
     """Estimates the job of `request` under any config. It needs a process group of that size."""
 
     def __init__(self, request: PlanRequest) -> None:
-        self.request, self.model = request, _meta_model(request)
+        self.request = request
+        self.model = _build_model(request)
         require_options(self.model, request.config, request.world.device)
         self.shallow = copy.deepcopy(self.model)
         self.repeats = shorten(self.shallow, request.config)
@@ -274,6 +286,7 @@ class Estimator:
         return tuple(batch) if isinstance(batch, list | tuple) else (batch,)
 
     def curve(self, config: FSDPConfig) -> Curve:
+        """The simulated step, which takes seconds the first time."""
         if config not in self.curves:
             job = replace(config, compile=False), self.request.world, self._batch
             try:
@@ -284,98 +297,118 @@ class Estimator:
         return self.curves[config]
 
     def setting(self, config: FSDPConfig) -> Setting:
-        request, curve, (kept, temporary) = self.request, self.curve(config), self.copies
+        """The memory at each moment of the two passes, and then in the optimizer's step."""
+        request = self.request
+        curve = self.curve(config)
+        kept, temporary = self.copies
         trains = [p for p in self.model.parameters() if p.requires_grad]
-        shards, nothing = mesh_shape(config, request.world)[1], 0 * curve.fixed
-        on_device = config.cpu_offload is not True
-        trainable, gradients = on_device * shard_bytes(trains, shards), on_device * curve.gradients
-        if request.grad_accumulation > 1:  # from the second micro-batch on, all are there
+        shards = fsdp_mesh(config, request.world).shards
+        trainable = shard_bytes(trains, shards)
+        gradients: Bytes | int = curve.gradients
+        if config.cpu_offload is True:
+            trainable = gradients = 0
+        elif request.grad_accumulation > 1:  # from the second micro-batch on, all are there
             whole = keeps_whole_gradients(config, shards, trains)
-            gradients = nothing + (shard_bytes(trains, 1) if whole else trainable)
+            gradients = shard_bytes(trains, 1) if whole else trainable
         activations = curve.per_sample / request.sequence_degree
-        passes = [curve.weights + curve.fixed, gradients, nothing + kept * trainable, activations]
+        columns = curve.weights + curve.fixed, gradients, kept * trainable, activations
+        passes = np.column_stack(np.broadcast_arrays(*columns))
         step = [curve.weights, trainable, (kept + temporary) * trainable, 0]
-        return Setting(config, np.vstack([np.stack(passes, axis=1), step]))
-
-    def activations(self, mode: str) -> float:
-        """The most that one sample takes under `mode`, however the weights are stored."""
-        curve = self.curve(replace(self.request.config, recompute=mode))
-        return float(curve.per_sample.max() / self.request.sequence_degree)
+        return Setting(config, np.vstack([passes, step]))
 
     def fits(self, config: FSDPConfig) -> bool:
+        """Whether one sample fits."""
         return self.setting(config).largest_batch(USABLE * self.request.memory) > 0
 
-    def allows(self, config: FSDPConfig, **options: Any) -> bool:
-        """Whether the model can take `config` with these `options` added."""
+    def allows(self, config: FSDPConfig) -> bool:
+        """Whether the model can take `config`."""
         try:
-            require_options(self.shallow, replace(config, **options), self.request.world.device)
+            require_options(self.shallow, config, self.request.world.device)
         except ConfigError:
             return False
         return True
 
-# %% ../../../nbs/api/sharding/planner/planner.ipynb #4b620d75
-def _thriftier(estimator: Estimator, config: FSDPConfig) -> list[FSDPConfig]:
-    """`config` with more and more of the exact options that save memory."""
-    request = estimator.request
-    tokens = estimator.curve(replace(request.config, recompute="none")).tokens
-    size = 2 ** (tokens // request.sequence_degree // 8).bit_length()
-    tiled = not config.tile_tokens and size > 2048 and estimator.allows(config, tile_tokens=1)
-    tiles = [config.tile_tokens, *[size // 2] * tiled]
-    streamed = not config.cpu_offload and estimator.allows(config, cpu_offload="frozen")
-    offloads = dict.fromkeys([config.cpu_offload, *["frozen"] * streamed])
-    configs = [replace(config, cpu_offload=o, tile_tokens=t) for o in offloads for t in tiles]
-    return [*configs, replace(configs[-1], cpu_offload=True)]
+# %% ../../../nbs/api/sharding/planner/planner.ipynb #19ddbddd
+_SMALLEST_TILE = 2048  # tokens
 
-# %% ../../../nbs/api/sharding/planner/planner.ipynb #7781b989
-def _worth_showing(
+
+def _with_savings(estimator: Estimator, config: FSDPConfig) -> list[FSDPConfig]:
+    """`config`, and then as far as the model allows: with tiles, with streaming, with both."""
+    request = estimator.request
+    configs = [config]
+    tokens = estimator.curve(replace(request.config, recompute="none")).tokens
+    eighth = tokens // request.sequence_degree // 8
+    if eighth >= _SMALLEST_TILE and not config.tile_tokens:
+        tiled = replace(config, tile_tokens=2 ** int(math.log2(eighth)))
+        if estimator.allows(tiled):
+            configs.append(tiled)
+    if not config.cpu_offload and estimator.allows(replace(config, cpu_offload="frozen")):
+        configs += [replace(each, cpu_offload="frozen") for each in configs]
+    return configs
+
+# %% ../../../nbs/api/sharding/planner/planner.ipynb #c701dc6f
+def _first_that_fits(
     estimator: Estimator, configs: list[FSDPConfig], modes: tuple[str, ...]
 ) -> list[FSDPConfig]:
     """Those two modes of the first of `configs` that fits, if any does."""
     request = estimator.request
     for config in configs:
-        if estimator.fits(least := replace(config, recompute=modes[-1])):
-            room = USABLE * request.memory - estimator.curve(least).weights
-            tiled = config.tile_tokens != request.config.tile_tokens
-            likely = (mode for mode in modes if tiled or estimator.activations(mode) <= room)
-            tried = (replace(config, recompute=mode) for mode in likely)
-            return list(dict.fromkeys([next(filter(estimator.fits, tried), least), least]))
+        leanest = replace(config, recompute=modes[-1])
+        if not estimator.fits(leanest):
+            continue
+        room = USABLE * request.memory - estimator.curve(leanest).weights
+        for mode in modes[:-1]:
+            # Only tiles change the activations. Without new ones, the modes that were simulated
+            # already show what can't fit.
+            known = estimator.curve(replace(request.config, recompute=mode))
+            too_large = known.per_sample.max() / request.sequence_degree > room
+            if too_large and config.tile_tokens == request.config.tile_tokens:
+                continue
+            if estimator.fits(replace(config, recompute=mode)):
+                return [replace(config, recompute=mode), leanest]
+        return [leanest]
     return []
 
 
 def estimate(request: PlanRequest) -> MemoryPlan:
     """The plan for `request`. This needs a process group of its size."""
-    estimator, given = Estimator(request), request.config
-    modes = RECOMPUTE_MODES if estimator.allows(given, recompute="full") else ("none",)
-    exact, rounded = [replace(given, recompute=mode) for mode in modes], []
-    if not any(estimator.fits(config) for config in reversed(exact)):
-        further = _thriftier(estimator, given)[1:]
-        least = replace(further[-1], recompute=modes[-1])
-        exact += _worth_showing(estimator, further, modes) or [least]
-    if given.quantize is None and estimator.allows(given, quantize="int8"):
-        for format in ("int8", "nf4"):  # fp8 takes the room of int8
-            configs = _thriftier(estimator, replace(given, quantize=format))[:-1]
-            rounded += _worth_showing(estimator, configs, modes)
-        rounded.sort(key=lambda config: config.cpu_offload == "frozen")
+    estimator = Estimator(request)
+    given = request.config
+    has_blocks = estimator.allows(replace(given, recompute="full"))
+    modes = RECOMPUTE_MODES if has_blocks else ("none",)
 
-    def plan(configs: list[FSDPConfig], rounded: MemoryPlan | None = None) -> MemoryPlan:
+    def plan(configs: list[FSDPConfig]) -> MemoryPlan:
         settings = [estimator.setting(config) for config in dict.fromkeys(configs)]
-        return MemoryPlan(settings, request.world_size, request.memory, rounded)
+        return MemoryPlan(settings, request.world_size, request.memory)
 
-    return plan(exact, plan(rounded) if rounded else None)
+    exact = [replace(given, recompute=mode) for mode in modes]
+    if not any(estimator.fits(config) for config in exact):
+        configs = _with_savings(estimator, given)
+        last_resort = replace(configs[-1], cpu_offload=True, recompute=modes[-1])
+        fitting = _first_that_fits(estimator, [*configs[1:], last_resort], modes)
+        exact += fitting or [last_resort]  # which shows how much is missing
 
-# %% ../../../nbs/api/sharding/planner/planner.ipynb #7c2005e5
+    rounded = []
+    if given.quantize is None and estimator.allows(replace(given, quantize="int8")):
+        for format in ("int8", "nf4"):  # fp8 takes the room of int8
+            configs = _with_savings(estimator, replace(given, quantize=format))
+            rounded += _first_that_fits(estimator, configs, modes)
+        rounded.sort(key=lambda config: config.cpu_offload == "frozen")  # streaming is slower
+    return replace(plan(exact), rounded=plan(rounded) if rounded else None)
+
+# %% ../../../nbs/api/sharding/planner/planner.ipynb #5cd6e08c
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
 def _main(folder: Path) -> None:
     """Estimate the request in `folder`, write the result there, and exit."""
-    # These register the backend that sends nothing, and on torch 2.10 its fake kernels.
-    # torch has no public ones.
-    from torch.distributed._tools import fake_collectives  # noqa: F401
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     result: MemoryPlan | ConfigError
     try:
         request = pickle.loads((folder / "request").read_bytes())
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=request.world_size)
+        init_fake_process_group(request.world_size)
         result = estimate(request)
     except ConfigError as error:
         result = error
@@ -434,7 +467,7 @@ def plan_memory(
     lora: Any = None,  # a peft config, as for `load_sharded`
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,  # gets the parameters
     sequence_degree: int = 1,  # the ranks that share a sample
-    fsdp_config: FSDPConfig | None = None,  # options that every setting has, but for `recompute`
+    fsdp_config: FSDPConfig | None = None,  # options that every setting has, except `recompute`
     grad_accumulation: int = 1,  # micro-batches in a step
 ) -> MemoryPlan:
     """Predict the fastest settings that fit, and the largest batch of each.
@@ -454,8 +487,8 @@ def plan_memory(
     for option, function in functions.items():
         if isinstance(function, nn.Module) or not callable(function):
             raise ConfigError(f"{option} must be a function, not a {type(function).__name__}.")
-    config, size = config_or_default(fsdp_config), parse_memory(memory)
+    config = config_or_default(fsdp_config)
     rest = lora, optimizer, sequence_degree, grad_accumulation
-    request = PlanRequest(build_model, build_batch, world_size, size, config, *rest)
-    mesh_shape(config, request.world)
+    request = PlanRequest(build_model, build_batch, world_size, parse_memory(memory), config, *rest)
+    fsdp_mesh(config, request.world)  # raises if the counts don't fit
     return _estimate_in_subprocess(request)
