@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.report import Row, report
 from dtrain_nb import encode_images
-from dtrain_nb.data.visual.index import SETTLED_SECONDS
+from dtrain_nb.data.visual.cache import SETTLED_SECONDS
 from tests import tiny_pipelines
 
 COUNT = int(sys.argv[1]) if len(sys.argv) > 1 else 20_000

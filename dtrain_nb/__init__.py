@@ -39,8 +39,8 @@ _HOMES = {
     "log_to": "metrics.logger",
     "make_loader": "data.loader",
     "plan_memory": "sharding.planner.planner",
-    "sample_rand": "data.noise",
-    "sample_randn": "data.noise",
+    "sample_rand": "data.sampler",
+    "sample_randn": "data.sampler",
 }
 
 __all__ = [
@@ -85,7 +85,7 @@ if TYPE_CHECKING:
     from .checkpoint.checkpointer import Checkpointer
     from .checkpoint.export import export_pretrained
     from .data.loader import make_loader
-    from .data.noise import sample_rand, sample_randn
+    from .data.sampler import sample_rand, sample_randn
     from .data.text.encoding import encode_text
     from .data.visual.encoding import encode_images, encode_videos
     from .metrics.logger import log, log_to

@@ -4,13 +4,11 @@
 
 # %% auto #0
 __all__ = ['Collate', 'Shapes', 'is_stream', 'check_dataset', 'collate', 'declared_collate', 'declared_shapes', 'declared_name',
-           'preserve_rng_state', 'shape_of', 'number_shapes', 'shape_groups']
+           'shape_of', 'number_shapes', 'shape_groups']
 
-# %% ../../nbs/api/data/collate.ipynb #b38ea0be
-import random
+# %% ../../nbs/api/data/collate.ipynb #73392e77
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from numbers import Number
 from typing import Any
 
@@ -21,6 +19,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from .sampler import Indices
 from .work_sharing import map_over_ranks
 from ..runtime.errors import ConfigError
+from ..runtime.rng import preserve_rng_state
 
 Collate = Callable[[list[Any]], Mapping[str, Any]]
 Shapes = Sequence[Any] | Callable[[Any], Any]
@@ -62,8 +61,9 @@ def _holds_numbers(value: Any) -> bool:
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, list) and not isinstance(value[0], Number):
         return torch.stack([_as_tensor(item) for item in value])
-    # torch takes no array with negative strides, which is what flipping an image makes.
-    return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+    if isinstance(value, np.ndarray):
+        value = value.copy()  # torch refuses negative strides, which a flipped image has
+    return torch.as_tensor(value)
 
 
 def _stack(name: str, values: list[Any]) -> Any:
@@ -113,11 +113,12 @@ def declared_shapes(dataset: Any) -> Sequence[Any] | None:
     own: Sequence[Any] | None = getattr(dataset, "sample_shapes", None)
     if own is None and isinstance(dataset, Subset):
         whole = declared_shapes(dataset.dataset)
-        return None if whole is None else [whole[index] for index in dataset.indices]
+        if whole is not None:
+            return [whole[index] for index in dataset.indices]
     if own is None and isinstance(dataset, ConcatDataset):
-        parts = [declared_shapes(part) for part in dataset.datasets]
-        known = [part for part in parts if part is not None]
-        return [key for part in known for key in part] if len(known) == len(parts) else None
+        parts: list[Any] = [declared_shapes(part) for part in dataset.datasets]
+        if all(part is not None for part in parts):
+            return [key for part in parts for key in part]
     return own
 
 
@@ -132,29 +133,21 @@ def declared_name(dataset: Any, index: int) -> str | None:
         return declared_name(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     return None
 
-# %% ../../nbs/api/data/collate.ipynb #bcc5b269
-@contextmanager
-def preserve_rng_state() -> Iterator[None]:
-    """Restore the random state of Python, NumPy and torch on the CPU after the block."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-
 # %% ../../nbs/api/data/collate.ipynb #f5d666f5
 _PROBES = 32
 
 
 def _hashable(key: Any) -> Any:
-    """Tensors hash by identity and lists not at all."""
-    key = key.tolist() if isinstance(key, torch.Tensor | np.ndarray) else key
-    return tuple(_hashable(item) for item in key) if isinstance(key, list | tuple) else key
+    """`key` as tuples, since tensors hash by identity and lists not at all."""
+    if isinstance(key, torch.Tensor | np.ndarray):
+        key = key.tolist()
+    if isinstance(key, list | tuple):
+        return tuple(_hashable(item) for item in key)
+    return key
 
 
 def _read_keys(dataset: Any, indices: range, key_of: Callable[[Any], Any]) -> list[Any]:
+    # Later draws must not depend on how many samples this rank has read.
     with preserve_rng_state():
         return map_over_ranks(
             indices, lambda mine: [_hashable(key_of(dataset[index])) for index in mine]
@@ -167,7 +160,9 @@ def shape_of(value: Any) -> Hashable:
         return tuple(sorted((str(name), shape_of(item)) for name, item in value.items()))
     if not _holds_numbers(value):
         return None
-    return (len(value), shape_of(value[0])) if isinstance(value, list) else tuple(np.shape(value))
+    if isinstance(value, list):
+        return len(value), shape_of(value[0])
+    return tuple(np.shape(value))
 
 
 def number_shapes(keys: Iterable[Any]) -> Indices:
@@ -175,20 +170,20 @@ def number_shapes(keys: Iterable[Any]) -> Indices:
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(_hashable(key), len(numbers)) for key in keys], np.int64)
 
-# %% ../../nbs/api/data/collate.ipynb #5ed1966c
+
 def shape_groups(dataset: Any, shapes: Shapes | None, padded: bool) -> Indices:
     """A group number for each sample, equal for those that may share a batch. A collective.
 
-    `padded` says that a collate function takes any samples together, unless shapes are declared.
+    `padded` says that the collate function takes any samples together, unless shapes are declared.
     """
     size = len(dataset)
     keys = declared_shapes(dataset) if shapes is None else shapes
     if keys is None:
-        probes = range(0, size, 1 if isinstance(dataset, list) else max(size // _PROBES, 1))
-        seen = [] if padded else _read_keys(dataset, probes, shape_of)
-        if len(set(seen)) < 2:
+        probes = range(0, size, max(size // _PROBES, 1))
+        in_memory = isinstance(dataset, list)
+        if padded or (not in_memory and len(set(_read_keys(dataset, probes, shape_of))) == 1):
             return np.zeros(size, dtype=np.int64)
-        keys = seen if len(seen) == size else shape_of
+        keys = shape_of
     if callable(keys):
         keys = _read_keys(dataset, range(size), keys)
     if len(keys) != size:

@@ -12,17 +12,19 @@ import re
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-from ..tables import column_name
-from .chat import REASONING_KEYS
-from .markers import BadRow, Chat, Message
+from ..files import column_name
+from .chat import REASONING_KEYS, BadRow, Chat, Message
 
 COLUMNS = {"messages", "conversations", "prompt", "completion", "text", "instruction", "output"}
 MAX_MESSAGES = 2000
 
 # %% ../../../nbs/api/data/text/formats.ipynb #b5d09ae3
 def _parsed(value: Any, what: str) -> Any:
+    """`value`, parsed if it is a string. `what` starts the error, and ends with "isn't"."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
+        return json.loads(value, strict=False)
     except json.JSONDecodeError as error:
         near = value[max(error.pos - 30, 0) : error.pos + 30]
         reason = error.msg.removesuffix(" at")
@@ -35,8 +37,10 @@ def _parsed(value: Any, what: str) -> Any:
 
 def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     calls = _parsed(calls, f"has tool calls in {where} that aren't")
+    if not isinstance(calls, list):
+        calls = [calls]
     checked = []
-    for call in calls if isinstance(calls, list) else [calls]:
+    for call in calls:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow(f"has a tool call with no function name in {where}")
@@ -60,6 +64,7 @@ _EMPTY: tuple[Any, ...] = ("", [], {}, "[]")
 
 
 def _refuse(fault: str, fields: list[str]) -> BadRow:
+    """The error for a row that would be fine without `fields`."""
     return BadRow(f"{fault}. To train without that, pass ignore={fields}")
 
 
@@ -70,9 +75,9 @@ def _refuse_media(fields: dict[str, Any], where: str = "") -> None:
 
 
 def _check_rest(rest: dict[str, Any], said: list[str] | None, is_chat: bool) -> None:
-    """Refuse the columns that the row's form left over, if they matter.
+    """Raise if the columns that the row's format doesn't use would change its meaning.
 
-    `said` is the text that will be learnt, or None if the user chose its column.
+    `said` is the text that will be trained on, or None if the user chose its column.
     """
     _refuse_media(rest)
     for key in "label", "kto_tag":
@@ -139,8 +144,10 @@ def _parts(content: Any, where: str, ignore: Set[str]) -> Message:
 def _is_data(result: Any) -> bool:
     """Whether a tool's result is JSON data, and not text or a list of parts."""
     if isinstance(result, list):
-        kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in result]
-        return not kinds or not all(kind in _PARTS or _MEDIA.fullmatch(kind) for kind in kinds)
+        if not result or not all(isinstance(part, dict) for part in result):
+            return True
+        kinds = [str(part.get("type")) for part in result]
+        return not all(kind in _PARTS or _MEDIA.fullmatch(kind) for kind in kinds)
     return isinstance(result, dict | int | float)
 
 # %% ../../../nbs/api/data/text/formats.ipynb #05ccaebd
@@ -156,7 +163,9 @@ def _weight(message: Message, role: str, where: str, everything: bool) -> int:
         if message[key] not in (0, 1):
             fault = f"has {message[key]!r:.60} as the {key!r} of {where}, which must be 0 or 1"
             raise _refuse(fault, [key])
-        learnt = bool(message[key]) != (key in _SKIP)
+        learnt = bool(message[key])
+        if key in _SKIP:
+            learnt = not learnt
         if not learnt and everything:
             raise _refuse(f"exempts {where} with {key!r}, but train_on='all' labels it", [key])
         # OpenAI's weight is 1 wherever it isn't set, so it asks for nothing.
@@ -182,7 +191,7 @@ def _message(given: Any, where: str, everything: bool, ignore: Set[str]) -> Mess
     content = message.get("content", message.pop("value", None))
     calls = [message.pop("tool_calls", None), message.pop("function_call", None)]
     thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
-    if named == "function_call":
+    if named == "function_call":  # ShareGPT writes a tool call as a turn of its own
         calls.append(content)
         content = ""
     elif content is None and (any(calls) or thoughts):
@@ -197,6 +206,8 @@ def _message(given: Any, where: str, everything: bool, ignore: Set[str]) -> Mess
     calls = [call for some in calls if some for call in _tool_calls(some, where)]
     if calls or parts["tool_calls"]:
         message["tool_calls"] = calls + parts["tool_calls"]
+
+    # Datasets often repeat the reasoning under several names.
     thoughts = [_parts(thought, where, ignore)["content"] for thought in thoughts]
     thoughts = list({text for text in (*thoughts, parts["reasoning"]) if text.strip()})
     if len(thoughts) > 1:
@@ -217,7 +228,7 @@ class Pair(NamedTuple):
 
 
 def _options(row: dict[str, Any]) -> dict[str, Any]:
-    """Takes the template's other inputs out of `row`."""
+    """Pop the chat template's other inputs from `row`."""
     given = {}
     for key in "tools", "functions", "documents", "chat_template_kwargs":
         given[key] = _parsed(row.pop(key, None) or None, f"has {key!r} that aren't")
@@ -230,7 +241,8 @@ def _options(row: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
             raise BadRow(f"has {key!r} that aren't a list of dicts")
         if key == "functions":  # OpenAI's older form
-            key, entries = "tools", [{"type": "function", "function": each} for each in entries]
+            key = "tools"
+            entries = [{"type": "function", "function": each} for each in entries]
         if entries:
             options[key] = options.get(key, []) + entries
     return options
@@ -243,6 +255,10 @@ def _string(row: dict[str, Any], key: str) -> str:
     return value
 
 
+def _as_messages(value: Any, role: str) -> list[Any]:
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
+
+
 def _alpaca(row: dict[str, Any]) -> list[Message]:
     history = _parsed(row.pop("history", None) or [], "has a 'history' that isn't")
     if not isinstance(history, list) or not all(
@@ -250,12 +266,11 @@ def _alpaca(row: dict[str, Any]) -> list[Message]:
     ):
         raise BadRow("has a 'history' that isn't a list of [question, answer] pairs")
     asked = [_string(row, key) for key in ("instruction", "input")]
+    last_turn = "\n".join(filter(None, asked)), row.pop("output")
     messages = []
-    for question, answer in *history, ("\n".join(filter(None, asked)), row.pop("output")):
-        messages += [
-            {"role": "user", "content": question},
-            {"role": "assistant", "content": answer},
-        ]
+    for question, answer in [*history, last_turn]:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
     return messages
 
 # %% ../../../nbs/api/data/text/formats.ipynb #734a597d
@@ -290,18 +305,16 @@ class RowReader:
 
     def _pair(self, row: dict[str, Any]) -> Chat | Pair:
         prompt, completion = row.pop("prompt"), row.pop("completion")
-        asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-        answer = [{"role": "assistant", "content": completion}]
-        answer = completion if isinstance(completion, list) else answer
-        chat = self._chat(asked + answer, row)
+        answer = _as_messages(completion, "assistant")
+        chat = self._chat(_as_messages(prompt, "user") + answer, row)
         for message in chat.messages[: len(chat.messages) - len(answer)]:
-            message["weight"] = 0
+            message["weight"] = 0  # answers inside the prompt aren't labelled
         if isinstance(prompt, str) and isinstance(completion, str):
             return Pair(prompt, chat.messages[-1]["content"], chat)
         return chat
 
     def _form(self, row: dict[str, Any]) -> str | Chat | Pair:
-        """Takes the first form that `row` has out of it."""
+        """Pop the columns of the first format that `row` has, and return what they hold."""
         filled = {key for key, value in row.items() if value != ""}  # a table's row has them all
         if self.column is not None:
             if self.column not in row:

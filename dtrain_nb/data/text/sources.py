@@ -21,8 +21,15 @@ from typing import Any, Literal, NamedTuple
 
 import fsspec
 
-from ..listing import ABOUT, list_files, refuse_mixed_splits, without_split
-from ..tables import column_name, find_header, table_rows
+from dtrain_nb.data.files import (
+    ABOUT,
+    Table,
+    decode_lines,
+    json_rows,
+    list_files,
+    refuse_mixed_splits,
+    without_split,
+)
 from ...runtime.collectives import say
 from ...runtime.errors import ConfigError, require
 
@@ -46,7 +53,8 @@ def _plain(value: Any) -> Any:
 
 
 def _json_row(place: str, row: Any) -> Row:
-    row = dict(row) if isinstance(row, Mapping) else row
+    if isinstance(row, Mapping):
+        row = dict(row)
     return Row(place, json.dumps(row, ensure_ascii=False, skipkeys=True, default=_plain))
 
 
@@ -54,7 +62,9 @@ def _without_nulls(value: Any) -> Any:
     """Arrow gives each dict the keys of all the others, which a template would print as null."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
 
 # %% ../../../nbs/api/data/text/sources.ipynb #f5450324
 def import_datasets() -> Any:
@@ -69,90 +79,27 @@ def _parquet_rows(name: str, path: Path) -> Iterator[Row]:
     for number, row in enumerate(rows, 1):
         yield _json_row(f"{name}, row {number}", _without_nulls(row))
 
-
-def _open(path: Path, mode: str, **options: Any) -> Any:
-    return fsspec.filesystem("file").open(path, mode, compression="infer", **options)
-
-
-def _is_utf8(path: Path) -> bool:
-    try:
-        with _open(path, "rt", encoding="utf-8") as file:
-            # UTF-16 and ISO-2022 decode as UTF-8 too, into NULs and escapes.
-            return not any("\0" in line or "\x1b$" in line for line in file)
-    except UnicodeDecodeError:
-        return False
-
-
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with _open(path, "rb") as file:
-        start = file.read(4)
-    unicode = json.detect_encoding(start)
-    if unicode.endswith(("-le", "-be")) and start.count(0) < 2:
-        unicode = "utf-8"  # with no byte-order mark, only ASCII characters tell the order
-    if unicode != "utf-8" or encoding == "utf-8" or _is_utf8(path):
-        encoding = unicode
-    with _open(path, "rt", encoding=encoding) as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line:
-                raise ValueError(
-                    f"line {number} has a NUL. Remove it, or for UTF-16 pass encoding="
-                )
-            yield line.removeprefix("\ufeff")  # also that of each file that `cat` joined
-
-# %% ../../../nbs/api/data/text/sources.ipynb #8f9604c8
-_MAX_VALUE = 2**30  # characters
-
-
-def _json_rows(name: str, lines: Iterator[str]) -> Iterator[Row]:
-    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    number, first = next(numbered, (0, ""))
-    if first.lstrip().startswith("[") or first.strip() == "{":
-        parts, size = ["\n" * (number - 1)], 0
-        for line in chain([first], lines):
-            parts.append(line)
-            if (size := size + len(line)) > _MAX_VALUE:
-                raise ValueError("it is one JSON value of over 1 GiB. Save a row on each line")
-        whole = json.loads("".join(parts), strict=False)
-        for number, row in enumerate(whole if isinstance(whole, list) else [whole], 1):
-            yield _json_row(f"{name}, item {number}", row)
-    elif first:
-        for number, line in chain([(number, first)], numbered):  # noqa: B020
-            yield Row(f"{name}, line {number}", line.strip())
-
 # %% ../../../nbs/api/data/text/sources.ipynb #2f74b3ec
 def _table_rows(name: str, lines: Iterator[str], columns: set[str]) -> Iterator[Row]:
     top = list(islice(lines, 100))
-    if not "".join(top).strip():
+    if not "".join(top).strip():  # an empty file needs no header
         return
-    header = find_header(top, columns)
-    if header is None:
-        first = top[0].strip()[:200]
-        raise ValueError(
-            f"no header names one of {sorted(columns)}. Its first line is {first!r}. "
-            "Make the header the first line, or name the column with column="
-        )
-    if ".tsv" in name.lower() and header.separator not in top[header.start]:
-        header = header._replace(separator="\t")  # one column doesn't show it
-    rows = table_rows(chain(top, lines), header)
-    names = [column_name(cell) for cell in next(rows)[1]]
-    for column in sorted(columns):
-        if names.count(column) > 1:
-            raise ValueError(f"it has two columns named {column!r}. Rename one")
-    for line, cells in rows:
-        place = f"{name}, line {line}"
-        if len(cells) > len(names):
-            fix = f"Put quotes around a cell that holds {header.separator!r}"
-            yield Row(place, f"has more cells than the header. {fix}", "problem")
+    for place, row in Table(chain(top, lines), columns, tsv=".tsv" in name.lower()):
+        if isinstance(row, str):
+            yield Row(f"{name}, {place}", row, "problem")
         else:
-            yield _json_row(place, dict(zip(names, cells, strict=False)))
+            yield _json_row(f"{name}, {place}", row)
 
 # %% ../../../nbs/api/data/text/sources.ipynb #31130bbc
 def _text_rows(name: str, lines: Iterator[str], block: int) -> Iterator[Row]:
-    place, held, size = name, list[str](), 0
+    place = name
+    held: list[str] = []
+    size = 0
     for number, line in enumerate(lines, 1):
         if size >= block and line.strip():
             yield Row(place, "".join(held), "text", first=place == name, last=False)
-            place, held, size = f"{name}, from line {number}", [], 0
+            place = f"{name}, from line {number}"
+            held, size = [], 0
         held.append(line)
         size += len(line)
     yield Row(place, "".join(held), "text", first=place == name)
@@ -167,7 +114,10 @@ def _form(path: Path) -> str | None:
 
 
 def _split_parts(names: Collection[str]) -> dict[str, str]:
-    """What can say a split. "wiki.test.txt" does beside "wiki.train.txt", but no title does."""
+    """The part of each name that may mark a split.
+
+    "wiki.test.txt" marks one beside "wiki.train.txt". A title such as "the_acid_test.txt" doesn't.
+    """
     alike = Counter(map(without_split, names))
     parts = {}
     for name in names:
@@ -182,7 +132,7 @@ def _split_parts(names: Collection[str]) -> dict[str, str]:
 def _files(path: Path, cache: Path) -> dict[str, Path]:
     """The files to read, by the names that messages give them."""
     kinds = f"encode_text reads {', '.join(_FORMS)}."
-    if not path.exists():
+    if not path.exists():  # so it is a pattern
         matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
         if not matches:
             raise ConfigError(f"There is no file or folder {str(path)[:200]!r}.")
@@ -193,7 +143,7 @@ def _files(path: Path, cache: Path) -> dict[str, Path]:
         return files
     if not path.is_dir():
         if not _form(path):
-            raise ConfigError(f"{path.name} is no kind of file that we know. {kinds}")
+            raise ConfigError(f"{path.name} has an unsupported file type. {kinds}")
         return {path.name: path}
     if path.resolve() == cache.resolve():
         raise ConfigError("The cache can't be the source's own folder. Give it one of its own.")
@@ -203,7 +153,8 @@ def _files(path: Path, cache: Path) -> dict[str, Path]:
         raise ConfigError(f"There are no files to read in {path} or below it. {kinds}")
     fix = "Pass one file or folder, or a pattern such as 'data/train*'."
     refuse_mixed_splits(path, _split_parts(files), fix)
-    if others := sorted(found.keys() - files.keys()):
+    others = sorted(found.keys() - files.keys())
+    if others:
         say(f"Left out {len(others)} file(s) in {path}, such as {', '.join(others[:5])}.")
     return files
 
@@ -211,20 +162,19 @@ def _files(path: Path, cache: Path) -> dict[str, Path]:
 def _file_rows(
     name: str, path: Path, columns: set[str], encoding: str, block: int
 ) -> Iterator[Row]:
-    form, lines = _form(path), _lines(path, encoding)
+    form = _form(path)
     try:
         if form == "parquet":
             yield from _parquet_rows(name, path)
-        elif form == "table":
-            yield from _table_rows(name, lines, columns)
-        else:
-            yield from _json_rows(name, lines) if form == "json" else _text_rows(name, lines, block)
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 30, 0) : error.end + 30]
-        raise ConfigError(
-            f"{name} isn't {encoding}, near {near!r}. Save it as UTF-8, or pass encoding=, "
-            "such as 'cp1252'."
-        ) from None
+            return
+        with fsspec.filesystem("file").open(path, "rb", compression="infer") as file:
+            lines = decode_lines(file, encoding)
+            if form == "table":
+                yield from _table_rows(name, lines, columns)
+            elif form == "json":
+                yield from (Row(f"{name}, {place}", row) for place, row in json_rows(lines))
+            else:
+                yield from _text_rows(name, lines, block)
     except (ValueError, OSError, EOFError, RecursionError) as error:
         raise ConfigError(f"{name} can't be read: {str(error).rstrip('.')}.") from None
 

@@ -14,39 +14,47 @@ from typing import Any
 import torch
 
 from .. import work_sharing
-from .cache import ImageDataset, Sample, SampleEntries, digest, entry_path
-from .caption_files import Findings
+from dtrain_nb.data.visual.cache import (
+    FORMAT,
+    FileIndex,
+    ImageDataset,
+    Sample,
+    SampleEntries,
+    attempt,
+    entry_path,
+)
 from .encoders import Encoders
-from .entries import CaptionEntries, LatentEntries, MaskEntries, entry_shape
+from .entries import CaptionEntries, LatentEntries, MaskEntries, Media
 from .folder import Example, Folders, PathLike, as_folder
 from .images import ASPECT_RATIOS, bucket_sizes
-from .index import FileIndex, attempt
-from .media import Media
 from .videos import checked_fps, frame_buckets, require_av
 from ...models.diffusion import scheduler_settings
 from ...runtime.collectives import require_same, say, together
 from ...runtime.errors import ConfigError
+from ...runtime.hashing import hash_json
+from ...runtime.mesh import current_mesh
 from ...runtime.world import launched_world
 
 # %% ../../../nbs/api/data/visual/encoding.ipynb #703294c0
 def _report(folder: Path, problems: list[str], skip: bool) -> None:
-    """List what is wrong, and stop unless the images in question may be skipped."""
-    lines = [f"  {problem}" for problem in sorted(problems)[:500]]
+    """List the `problems`, and raise unless their files may be skipped."""
+    if not problems:
+        return
+    lines = sorted(problems)[:500]
     if len(problems) > len(lines):
-        lines.append(f"  and {len(problems) - len(lines)} more.")
-    listing = "\n".join([f"{len(problems)} problem(s) in {folder}:", *lines])
-    if problems and not skip:
+        lines.append(f"and {len(problems) - len(lines)} more.")
+    listing = "\n  ".join([f"{len(problems)} problem(s) in {folder}:", *lines])
+    if not skip:
         raise ConfigError(
             f"{listing}\nNothing was encoded. Captions go in a .txt beside each image, in "
             "metadata.csv or in metadata.jsonl, or pass default_caption=. Sources and masks have "
             "their target's name. To go on without these files, pass skip_bad=True."
         )
-    if problems:
-        say(f"Going on despite {listing}")
+    say(f"Going on despite {listing}")
 
 # %% ../../../nbs/api/data/visual/encoding.ipynb #08eb0696
 def _check_source_counts(
-    encoders: Encoders, folders: Folders, examples: list[Example], findings: Findings
+    encoders: Encoders, folders: Folders, examples: list[Example], problems: list[str]
 ) -> list[Example]:
     counts = encoders.family.source_counts(encoders.pipeline)
     kind = type(encoders.pipeline).__name__
@@ -54,7 +62,7 @@ def _check_source_counts(
         raise ConfigError(f"A {kind} takes no source images. Use an editing model's pipeline.")
     if not folders.sources and counts[0]:
         raise ConfigError(f"A {kind} edits images. Pass the folder of its inputs as sources=.")
-    findings.problems += [
+    problems += [
         f"{example.name}: has {len(example.sources)} sources; a {kind} takes {counts[-1]} at most."
         for example in examples
         if len(example.sources) not in counts
@@ -65,13 +73,13 @@ def _check_source_counts(
 def _wait_for_folders(folders: Folders) -> None:
     def look() -> tuple[str, str]:
         paths = [path for path in (folders.targets, *folders.sources, folders.masks) if path]
-        return digest(paths), digest([attempt(folders.files, path) for path in paths])
+        return hash_json(paths), hash_json([attempt(folders.files, path) for path in paths])
 
     def agreed(looks: list[tuple[str, str]]) -> bool:
         paths, listings = map(set, zip(*looks, strict=True))
         return len(listings) == 1 or len(paths) > 1  # other folders won't come to agree
 
-    if launched_world().size > 1:
+    if current_mesh().size > 1:
         work_sharing.wait_for_files(look, agreed)
 
 # %% ../../../nbs/api/data/visual/encoding.ipynb #ba263dd5
@@ -91,19 +99,20 @@ _INDEX_VERSION = 2  # raise it when a check finds out more about a file, so all 
 def _encode_folder(
     encoders: Encoders, media: Media, folders: Folders, cache: Path, skip_bad: bool, **options: Any
 ) -> ImageDataset:
+    """Check all files, and then encode those that the cache lacks. `options` are for captions."""
     _wait_for_folders(folders)
-    findings = Findings()
+    problems: list[str] = []
     with together():
-        names, examples = folders.read(findings, **options)
-        examples = _check_source_counts(encoders, folders, examples, findings)
+        names, examples = folders.read(problems, **options)
+        examples = _check_source_counts(encoders, folders, examples, problems)
         latents = LatentEntries(encoders, media, str(cache))
         captions, masks = CaptionEntries(latents), MaskEntries(latents)
         shared = _shared_entries(encoders)
-        index_key = digest(folders, latents.clip_key, _INDEX_VERSION)
+        index_key = hash_json(folders, latents.clip_key, _INDEX_VERSION)
         index = FileIndex(entry_path(str(cache), "index", index_key))
     inputs = {
         "their files": [names, [(len(e.sources), bool(e.mask)) for e in examples]],
-        "their captions": [[e.caption for e in examples], findings.problems, skip_bad],
+        "their captions": [[e.caption for e in examples], problems, skip_bad],
         "their cache": cache,
         "their VAE or buckets": latents.clip_key,
         "their text encoders": captions.key,
@@ -113,19 +122,32 @@ def _encode_folder(
         "your own family uses. If they have those, the file system is slow to show new files: "
         "make the same call again."
     )
-    require_same({name: digest(value).encode() for name, value in inputs.items()}, advice)
-    for notice in findings.notices:
-        say(notice)
+    require_same({name: hash_json(value).encode() for name, value in inputs.items()}, advice)
 
     root = f"{folders.targets}/"
     latents.check([root + name for name in names], examples, index)
     masks.check(examples, index)
-    bad = latents.problems
+    bad = latents.files.problems
     examples = [e for e in examples if not bad.keys() & {e.target, e.mask, *e.sources}]
-    problems = [f"{path.removeprefix(root)}: {problem}." for path, problem in bad.items()]
-    _report(folders.targets, findings.problems + problems, skip=skip_bad and bool(examples))
+    problems += [f"{path.removeprefix(root)}: {problem}." for path, problem in bad.items()]
+    _report(folders.targets, problems, skip=skip_bad and bool(examples))
     entries = _encode_missing(examples, latents, masks, captions, index)
     return _dataset(examples, latents, entries, shared)
+
+# %% ../../../nbs/api/data/visual/encoding.ipynb #61872bf1
+def _report_lossy(latents: LatentEntries, paths: Sequence[str]) -> None:
+    lengths, fps = latents.media.lengths, latents.media.fps
+    if lengths:
+        long = [path for path in paths if latents.files.infos[path].frames >= lengths[-1] + fps]
+        if long:
+            seconds = lengths[-1] / fps
+            say(f"Only the first {seconds:.1f} seconds of {len(long)} longer clip(s) are used.")
+    tiled = [path for path in paths if latents.tiled_kind in latents.entries[path]]
+    if tiled:
+        say(
+            f"The VAE ran out of memory, and worked in tiles on up to {len(tiled)} file(s). "
+            f"To try them whole again, delete {latents.cache}/{FORMAT}/tiled."
+        )
 
 # %% ../../../nbs/api/data/visual/encoding.ipynb #c1e5ae25
 def _encode_missing(
@@ -142,9 +164,10 @@ def _encode_missing(
         empty = dict.fromkeys(full, captions.entry(""))
     captions.report_cut(full, index)
     files = [path for example in examples for path in (example.target, *example.sources)]
-    new_files, new_masks = latents.encode(files), masks.encode(examples)
+    new_files = latents.encode(files)
+    new_masks = masks.encode(examples)
     new_captions = captions.encode(index)
-    latents.report(files)
+    _report_lossy(latents, files)
     entries = [
         SampleEntries(
             latents.entries[example.target],
@@ -161,7 +184,7 @@ def _encode_missing(
         f"{len(captions.needed)} captions, counting the empty one."
     )
     work_sharing.wait_for_entries({path for sample in entries for path in sample.paths()})
-    index.look_up([*new_files, *new_masks, *new_captions], entry_shape, "Checking the cache")
+    index.intact([*new_files, *new_masks, *new_captions])  # so that reopening needn't read them
     index.save()
     return entries
 
@@ -202,7 +225,7 @@ def encode_images(
     max_sequence_length: int | None = None,  # Tokens kept of a caption; by default the model's
     default_caption: str | None = None,  # The caption of files that have none
     caption_column: str | None = None,  # A table's column of captions, if it can't be guessed
-    encoding: str | None = None,  # The code page of caption files that aren't Unicode
+    encoding: str | None = None,  # The text encoding of all caption files; by default UTF-8
     skip_bad: bool = False,  # Leaves out unreadable, uncaptioned and unpaired files
 ) -> ImageDataset:
     """Encode the captioned images in `folder` into `cache`, and return them as a dataset.
@@ -214,12 +237,12 @@ def encode_images(
     with together():
         encoders = Encoders(pipeline, max_sequence_length)
         media = Media(_sizes(encoders, resolution, aspect_ratios))
-        listed = sources if isinstance(sources, list | tuple) else [sources]
-        folders = Folders(
-            as_folder("folder", folder),
-            [] if sources is None else [as_folder("sources", path) for path in listed],
-            None if masks is None else as_folder("masks", masks),
-        )
+        folders = Folders(as_folder("folder", folder), sources=[])
+        if sources is not None:
+            listed = sources if isinstance(sources, list | tuple) else [sources]
+            folders.sources = [as_folder("sources", path) for path in listed]
+        if masks is not None:
+            folders.masks = as_folder("masks", masks)
         cache = as_folder("cache", cache)
     options = {"default_caption": default_caption, "caption_column": caption_column}
     return _encode_folder(encoders, media, folders, cache, skip_bad, encoding=encoding, **options)
@@ -238,7 +261,7 @@ def encode_videos(
     max_sequence_length: int | None = None,  # Tokens kept of a caption; by default the model's
     default_caption: str | None = None,  # The caption of files that have none
     caption_column: str | None = None,  # A table's column of captions, if it can't be guessed
-    encoding: str | None = None,  # The code page of caption files that aren't Unicode
+    encoding: str | None = None,  # The text encoding of all caption files; by default UTF-8
     skip_bad: bool = False,  # Leaves out damaged, uncaptioned and unpaired files
 ) -> ImageDataset:
     """Encode the captioned clips in `folder` into `cache`, and return them as a dataset.
@@ -254,8 +277,9 @@ def encode_videos(
         require_av()
         lengths = frame_buckets(frames, encoders.frame_step)
         media = Media(_sizes(encoders, resolution, aspect_ratios), lengths, checked_fps(fps))
-        masks = None if masks is None else as_folder("masks", masks)
-        folders = Folders(as_folder("folder", folder), masks=masks, videos=True)
+        folders = Folders(as_folder("folder", folder), videos=True)
+        if masks is not None:
+            folders.masks = as_folder("masks", masks)
         cache = as_folder("cache", cache)
     options = {"default_caption": default_caption, "caption_column": caption_column}
     return _encode_folder(encoders, media, folders, cache, skip_bad, encoding=encoding, **options)

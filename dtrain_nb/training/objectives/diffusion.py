@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...data.noise import sample_rand, sample_randn
+from ...data.sampler import sample_rand, sample_randn
 from ...models.batch_keys import check_diffusion_keys
 from ...models.diffusion import DiffusionFamily, Tensors
 from ...models.registry import families, family_of

@@ -23,7 +23,7 @@ from dtrain_nb import (
     make_loader,
 )
 from dtrain_nb.data.text import encoding
-from dtrain_nb.data.text.packing import pack
+from dtrain_nb.data.text.encoding import pack_rows
 from tests.data.text.common import TEMPLATES, chat, documents, labelled, make_tokenizer
 
 WORDS = topics["types"].split()
@@ -49,7 +49,7 @@ def random_chats(count, words=8):
 )
 def test_packing_fills_the_rows(max_length, lengths):
     lengths = lengths(np.random.default_rng(0)).clip(2, max_length).astype(int).tolist()
-    rows = pack(lengths, max_length)
+    rows = pack_rows(lengths, max_length)
     assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
     assert max(sum(lengths[index] for index in row) for row in rows) <= max_length
     assert sum(lengths) / (len(rows) * max_length) >= 0.98

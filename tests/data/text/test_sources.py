@@ -1,5 +1,6 @@
 import csv
 import gzip
+import io
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 
 from dtrain_nb import ConfigError, encode_text
+from dtrain_nb.data.files import decode_lines
 from tests.data.text.common import chat, documents, labelled, make_tokenizer
 
 # Each answer is something that a reader which guesses types would change.
@@ -32,6 +34,7 @@ FILES = {
     "pairs [1].JSONL": "\ufeff" + jsonl(PAIRS, ensure_ascii=False).replace("\n", "\r\n\r\n"),
     "lines.json": jsonl(CHATS),
     "list.json": "\n" + json.dumps(CHATS, indent=2),
+    "jq.jsonl": jsonl(CHATS, indent=2),
     "list.jsonl": json.dumps(PAIRS),
     "chats.jsonl.gz": gzip.compress(jsonl(CHATS).encode()),
     "pairs.csv": table(),
@@ -39,7 +42,7 @@ FILES = {
     "pairs.tsv": table("\t", header=[" Prompt", "COMPLETION"]),
     "chats.csv": table(rows=[{"messages": json.dumps(row["messages"])} for row in CHATS]),
     "utf-16.tsv": table("\t").encode("utf-16"),
-    "utf-16.jsonl": jsonl(CHATS, ensure_ascii=False).encode("utf-16-be"),
+    "utf-16.jsonl": ("\ufeff" + jsonl(CHATS, ensure_ascii=False)).encode("utf-16-be"),
     "alpaca.csv": table(header=["instruction", "output"]),
     "chats.parquet": pd.DataFrame(CHATS).to_parquet(),
 }
@@ -115,13 +118,20 @@ def test_column_names_the_text_or_the_messages(tmp_path, encode):
         ("utf-16-le", "一只猫"),
     ],
 )
-def test_an_encoding_is_for_the_files_that_need_it(tmp_path, encode, encoding, text):
-    for name in "utf-8", "utf-8-sig", "utf-16", "utf-32":
+def test_an_encoding_is_for_the_files_with_no_byte_order_mark(tmp_path, encode, encoding, text):
+    for name in "utf-8-sig", "utf-16":
         write(tmp_path, f"texts/{name}.txt", text.encode(name))
     folder = write(tmp_path, "texts/a.txt", text.encode(encoding)).parent
     with pytest.raises(ConfigError, match=r"a\.txt .*encoding="):
         encode(folder)
-    assert labelled(make_tokenizer(), encode(folder, encoding=encoding)) == [f"{text}</s>"] * 5
+    assert labelled(make_tokenizer(), encode(folder, encoding=encoding)) == [f"{text}</s>"] * 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_characters_and_line_endings_may_span_the_decoders_blocks(encoding):
+    lines = ["é" * 100_000 + "\n", *["🙂\n", "\n", "a\u2028b\n"] * 70_000, "end"]
+    data = "".join(lines).replace("\n", "\r\n").encode(encoding)
+    assert list(decode_lines(io.BytesIO(data), "utf-8")) == lines
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,11 @@ import pytest
 import torch
 from diffusers.pipelines.wan import pipeline_wan
 
-from dtrain_nb.data.visual.cache import digest, entry_path, read_entry, write_entry
-from dtrain_nb.data.visual.encoders import Encoders
-from dtrain_nb.data.visual.media import file_digest
+from dtrain_nb.data.visual.cache import entry_path, read_entry, write_entry
+from dtrain_nb.data.visual.encoders import Encoders, own_code
 from dtrain_nb.models.family import Family
-from dtrain_nb.models.own_code import own_code
 from dtrain_nb.models.registry import families
+from dtrain_nb.runtime.hashing import hash_file, hash_json
 from tests import tiny_pipelines
 from tests.data.visual import test_encode_videos, test_encoding
 from tests.data.visual.clips import noisy, write_clip
@@ -105,7 +104,7 @@ def test_what_own_code_can_reach(monkeypatch):
             def encode(self):
                 return value.setting
 
-        return digest(own_code([Owner()], ["encode"]))
+        return hash_json(own_code([Owner()], ["encode"]))
 
     def module(n):
         made = types.ModuleType("my_helpers")
@@ -215,10 +214,12 @@ def test_only_files_that_need_a_conversion_leave_their_plain_key(tmp_path):
     (clips / "hdr.avif").write_bytes(tagged("AVIF", COLOUR, 9, 16))
 
     pipeline = tiny_pipelines.build("wan")
-    image_key = digest(Encoders(pipeline).vae_fingerprint(), [(32, 32)])
+    image_key = hash_json(Encoders(pipeline).vae_fingerprint(), [(32, 32)])
     for path in clips.iterdir():
-        key = image_key if path.suffix in (".avif", ".png") else digest(image_key, [1], 16.0)
-        entry = entry_path(str(tmp_path / "cache"), "pictures", digest(key, file_digest(str(path))))
+        key = image_key if path.suffix in (".avif", ".png") else hash_json(image_key, [1], 16.0)
+        entry = entry_path(
+            str(tmp_path / "cache"), "pictures", hash_json(key, hash_file(str(path)))
+        )
         write_entry(entry, {"latents": torch.zeros(4, 1, 4, 4)})
     dataset = test_encode_videos.encode(
         clips, pipeline, frames=1, aspect_ratios=[1], default_caption="a"

@@ -3,10 +3,8 @@ import unicodedata
 import pytest
 
 from dtrain_nb import ConfigError
-from dtrain_nb.data.listing import list_files
-from dtrain_nb.data.visual.caption_files import Findings
-from dtrain_nb.data.visual.captions import read_captions
-from dtrain_nb.data.visual.folder import Folders
+from dtrain_nb.data.files import list_files
+from dtrain_nb.data.visual.folder import Folders, read_captions
 
 A, B = "a café, at night", 'a "blue" door; open'
 CAPTIONS = {"a.JPG": A, "sub/b.png": B}
@@ -21,16 +19,24 @@ def read(folder, files, images=CAPTIONS, **options):
     for name, content in {**dict.fromkeys(images, b""), **files}.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    findings = Findings()
-    return read_captions(folder, list_files(folder), findings, **options), findings
+    problems = []
+    return read_captions(folder, list_files(folder), sorted(images), problems, **options), problems
 
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = [  # how the file is saved, its byte-order mark, and the option
+    ("utf-8", "", None),
+    ("utf-8", "\ufeff", None),
+    ("utf-16-le", "\ufeff", None),
+    ("utf-16-be", "\ufeff", None),
+    ("utf-16-le", "", "utf-16-le"),
+    ("utf-16-be", "", "utf-16-be"),
+    ("cp1252", "", "cp1252"),
+]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_every_source_in_every_encoding(tmp_path, encoding, newline):
+@pytest.mark.parametrize(("encoding", "mark", "option"), ENCODINGS)
+def test_every_source_in_every_encoding(tmp_path, encoding, mark, option, newline):
     sources = [
         {"metadata.csv": CSV},
         {"metadata.jsonl": JSONL},
@@ -39,11 +45,11 @@ def test_every_source_in_every_encoding(tmp_path, encoding, newline):
     for i, source in enumerate(sources):
         (tmp_path / str(i)).mkdir()
         files = {
-            name: text.replace("\n", newline).encode(encoding) for name, text in source.items()
+            name: (mark + text).replace("\n", newline).encode(encoding)
+            for name, text in source.items()
         }
-        captions, findings = read(tmp_path / str(i), files)
-        assert captions == CAPTIONS and not findings.problems
-        assert bool(findings.notices) == (encoding == "cp1252")
+        captions, problems = read(tmp_path / str(i), files, encoding=option)
+        assert captions == CAPTIONS and not problems
 
 
 @pytest.mark.parametrize(
@@ -57,10 +63,9 @@ def test_every_source_in_every_encoding(tmp_path, encoding, newline):
         {"metadata.csv": CSV.replace("a.JPG", "./A.jpg").replace("sub/b.png", "sub\\b")},
         {"metadata.csv": CSV.replace("café, ", "café,\r\n")},
         {"metadata.csv": CSV + "\ufeff" + CSV},
-        {"metadata.csv": CSV.replace("night", "night\0")},
         {"metadata.jsonl": JSONL.replace("night", "night\\u0000") + '{"file_name": "a.JPG"}'},
-        {"a.txt": f"\x1b[32m{A}\x1b[0m\0\n", "sub/b.txt": B},
-        {"metadata.csv": CSV.encode() + CSV.encode("cp1252")},
+        {"a.txt": f"\x1b[32m{A}\x1b[0m\n", "sub/b.txt": B},
+        {"metadata.jsonl": JSONL.replace("{", "{\n  ").replace("}", "\n}")},
         {"metadata.csv": f",prompt|x\nid|prompt|image\n1|{A}|a.JPG\n2|{B}|sub/b.png"},
         {
             "metadata.jsonl": "[\n"
@@ -82,8 +87,8 @@ def test_every_source_in_every_encoding(tmp_path, encoding, newline):
     ],
 )
 def test_files_as_people_save_them(tmp_path, files):
-    captions, findings = read(tmp_path, files)
-    assert captions == CAPTIONS and not findings.problems
+    captions, problems = read(tmp_path, files)
+    assert captions == CAPTIONS and not problems
 
 
 @pytest.mark.parametrize(
@@ -96,40 +101,36 @@ def test_files_as_people_save_them(tmp_path, files):
         ("cp1250", ["mały żółty kot śpi na łóżku", "stary dom nad rzeką, biały śnieg"]),
         ("mac_roman", ["un café très agréable à côté", "une fenêtre fermée en été"]),
         ("cp1252", ["Größe: 3 m² – “süß”", "¿Qué año? São João, 5 €"]),
+        ("cp1252", ["© 2020", "Nike™ shoe"]),
+        ("cp950", ["一隻橘色的貓", "在窗台上睡覺"]),
+        ("utf-16-le", ["一只橘色的猫", "a cat"]),
+        ("utf-16-be", ["рыжая кошка", "кошка"]),
     ],
 )
-def test_code_pages_are_guessed_and_shown(tmp_path, encoding, texts):
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, texts):
     files = {"a.txt": texts[0].encode(encoding), "sub/b.txt": texts[1].encode(encoding)}
-    captions, findings = read(tmp_path, files)
-    assert list(captions.values()) == texts
-    assert texts[0] in findings.notices[0]
+    captions, problems = read(tmp_path, files, default_caption="a photo")
+    assert not captions
+    for name, problem in zip(files, problems[:2], strict=True):
+        assert problem.startswith(f"{name}: ") and "encoding=" in problem
+    assert list(read(tmp_path, files, encoding=encoding)[0].values()) == texts
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1252", "© 2020"),
-        ("cp1252", "Nike™ shoe"),
-        ("cp1252", "hääyö"),
-        ("cp950", "一隻橘色的貓在窗台上睡覺\r\n"),
-        ("utf-16-le", "一只橘色的猫\r\n"),
-        ("utf-16-be", "рыжая кошка"),
-    ],
-)
-def test_one_short_caption_is_enough(tmp_path, encoding, text):
-    captions, _ = read(tmp_path, {"a.txt": text.encode(encoding)}, ["a.jpg"])
-    assert captions == {"a.jpg": text.strip()}
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_no_default_stands_in_for_a_table_that_cant_be_decoded(tmp_path, encoding):
+    with pytest.raises(ConfigError, match=r"metadata\.csv: .*encoding="):
+        read(tmp_path, {"metadata.csv": CSV.encode(encoding)}, default_caption="a photo")
 
 
 def test_a_cut_off_unicode_file_is_not_read_as_a_code_page(tmp_path):
-    captions, findings = read(tmp_path, {"a.txt": A.encode("utf-16")[:-1]}, ["a.jpg"])
-    assert not captions and "isn't text in utf-16" in findings.problems[0]
+    captions, problems = read(tmp_path, {"a.txt": A.encode("utf-16")[:-1]}, ["a.jpg"])
+    assert not captions and "isn't utf-16" in problems[0]
 
 
-def test_a_named_encoding_is_not_guessed(tmp_path):
-    files = {"a.txt": "kočka".encode("cp1250"), "sub/b.txt": "dveře"}
-    captions, findings = read(tmp_path, files, encoding="cp1250")
-    assert list(captions.values()) == ["kočka", "dveře"] and not findings.notices
+def test_a_byte_order_mark_overrides_the_named_encoding(tmp_path):
+    files = {"a.txt": "kočka".encode("cp1250"), "sub/b.txt": "dveře".encode("utf-8-sig")}
+    captions, problems = read(tmp_path, files, encoding="cp1250")
+    assert list(captions.values()) == ["kočka", "dveře"] and not problems
     with pytest.raises(ConfigError, match="'ansii' is unknown"):
         read(tmp_path, files, encoding="ansii")
 
@@ -169,7 +170,7 @@ def test_every_problem_is_listed_by_name(tmp_path):
         "binary.txt": b"\x01\x02\x03",
     }
     stems = ["both", "twin", "blank", "good", "huge", "rich", "binary"]
-    captions, findings = read(tmp_path, files, [*(f"{stem}.png" for stem in stems), "twin.jpg"])
+    captions, problems = read(tmp_path, files, [*(f"{stem}.png" for stem in stems), "twin.jpg"])
     assert captions == {"good.png": "ok"}
     for problem in [
         "both.png: has different captions in both.txt and in metadata.csv, line 2",
@@ -180,7 +181,7 @@ def test_every_problem_is_listed_by_name(tmp_path):
         "rich.txt: is rich text",
         "binary.txt: isn't text",
     ]:
-        assert any(line.startswith(problem) for line in findings.problems), problem
+        assert any(line.startswith(problem) for line in problems), problem
 
 
 def test_a_default_caption_does_not_stand_in_for_an_unreadable_one(tmp_path):
@@ -190,9 +191,9 @@ def test_a_default_caption_does_not_stand_in_for_an_unreadable_one(tmp_path):
 
 def test_no_caption_is_passed_over(tmp_path):
     files = {"c.psd": "", "c.txt": "a cat", "gone.caption": "a dog", "captions.json": "{}"}
-    captions, findings = read(tmp_path, files | {"LICENSE.txt": "MIT"}, default_caption="a photo")
+    captions, problems = read(tmp_path, files | {"LICENSE.txt": "MIT"}, default_caption="a photo")
     assert list(captions) == list(CAPTIONS)
-    unknown, orphan, table = findings.problems
+    unknown, orphan, table = problems
     assert unknown.startswith("c.txt: is the caption of c.psd")
     assert orphan.startswith("gone.caption: is the caption of no file")
     assert table.startswith("captions.json: isn't read")
@@ -205,21 +206,21 @@ def test_no_caption_is_passed_over(tmp_path):
 def test_a_table_of_clips_may_name_other_files_too(tmp_path, table):
     (tmp_path / "a.mp4").touch()
     (tmp_path / "metadata.csv").write_text(table)
-    findings = Findings()
-    _, (example,) = Folders(tmp_path, videos=True).read(findings)
-    assert (example.name, example.caption) == ("a.mp4", "a cat") and not findings.problems
+    problems = []
+    _, (example,) = Folders(tmp_path, videos=True).read(problems)
+    assert (example.name, example.caption) == ("a.mp4", "a cat") and not problems
 
 
 def test_a_file_that_is_named_as_a_mask_or_a_source_is_no_target(tmp_path):
     for name in "a.jpg", "a-masklabel.png", "a-condlabel.png":
         (tmp_path / name).touch()
-    findings = Findings()
-    assert Folders(tmp_path).read(findings, default_caption="")[0] == ["a.jpg"]
-    assert "a-masklabel.png: is a mask" in findings.problems[1]
+    problems = []
+    assert Folders(tmp_path).read(problems, default_caption="")[0] == ["a.jpg"]
+    assert "a-masklabel.png: is a mask" in problems[1]
 
-    findings = Findings()
-    _, (example,) = Folders(tmp_path, [tmp_path], tmp_path).read(findings, default_caption="")
-    assert example.mask == f"{tmp_path}/a-masklabel.png" and not findings.problems
+    problems = []
+    _, (example,) = Folders(tmp_path, [tmp_path], tmp_path).read(problems, default_caption="")
+    assert example.mask == f"{tmp_path}/a-masklabel.png" and not problems
     assert example.sources == [f"{tmp_path}/a-condlabel.png"]
 
 
@@ -227,11 +228,11 @@ def test_a_folder_with_several_splits_is_refused(tmp_path):
     for name in "train.png", "test.png", "train/a.png":
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert len(Folders(tmp_path).read(Findings())[0]) == 3
+    assert len(Folders(tmp_path).read([])[0]) == 3
     (tmp_path / "val").mkdir()
     (tmp_path / "val/a.png").touch()
     with pytest.raises(ConfigError, match=r"several splits, .*val/a\.png"):
-        Folders(tmp_path).read(Findings())
+        Folders(tmp_path).read([])
     (tmp_path / "train/a.png").unlink()
     with pytest.raises(ConfigError, match=r"several splits, .*val/a\.png"):
-        Folders(tmp_path).read(Findings())
+        Folders(tmp_path).read([])

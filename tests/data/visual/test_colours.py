@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 from dtrain_nb import ConfigError
+from dtrain_nb.data.visual.entries import Media
 from dtrain_nb.data.visual.images import decode_image
-from dtrain_nb.data.visual.media import Media
 from dtrain_nb.data.visual.videos import check_clip, read_clip
 from tests.data.visual.clips import counting, write_clip
 from tests.data.visual.test_images import saved

@@ -17,7 +17,8 @@ from dtrain_nb import (
     make_loader,
 )
 from dtrain_nb.data import work_sharing
-from dtrain_nb.data.visual import entries, index
+from dtrain_nb.data.visual import cache, entries
+from dtrain_nb.data.visual.encoders import Encoders
 from tests import tiny_pipelines
 
 SIZES = {
@@ -258,7 +259,7 @@ def test_a_bucket_is_encoded_in_batches_that_shrink_to_fit(folder):
     assert_same(batched, single)
 
 
-def test_a_cache_with_the_pipelines_default_length_is_kept(folder, capsys):
+def test_captions_have_the_models_length_whatever_the_cache_holds(folder):
     schnell = tiny_pipelines.build("flux")
 
     def length(cache, **options):
@@ -267,30 +268,26 @@ def test_a_cache_with_the_pipelines_default_length_is_kept(folder, capsys):
 
     assert length("new") == (256, 6)
     assert length("old", max_sequence_length=512) == (512, 6)
-    assert length("old") == (512, 0)
-    assert "pass max_sequence_length=256" in capsys.readouterr().out
-    assert length("old", max_sequence_length=256) == (256, 6)
-    assert length("old") == (256, 0)
+    assert length("old") == (256, 6)
+    assert length("old", max_sequence_length=512) == (512, 0)
 
 
-def test_installing_ftfy_encodes_no_caption_again(folder, monkeypatch, capsys):
+def test_installing_ftfy_changes_the_key_of_pixarts_captions(monkeypatch):
     pipeline = tiny_pipelines.build("pixart")
     monkeypatch.setattr(import_utils, "is_bs4_available", lambda: True)
     monkeypatch.setattr(import_utils, "is_ftfy_available", lambda: False)
-    before, _ = encode(pipeline, folder)
+    before = Encoders(pipeline).text_fingerprint()
     monkeypatch.setattr(import_utils, "is_ftfy_available", lambda: True)
-    after, runs = encode(pipeline, folder)
-    assert runs == (0, 0) and "weren't cleaned" in capsys.readouterr().out
-    assert_same(after, before)
+    assert Encoders(pipeline).text_fingerprint() != before
 
 
 def test_reopening_reads_only_the_files_that_changed(folder, monkeypatch):
-    monkeypatch.setattr(index, "SETTLED_SECONDS", 0.0)
+    monkeypatch.setattr(cache, "SETTLED_SECONDS", 0.0)
     pipeline, read = tiny_pipelines.build("pixart"), []
     first, _ = encode(pipeline, folder)
-    for name in "file_digest", "entry_shape":
-        stock = getattr(entries, name)
-        monkeypatch.setattr(entries, name, lambda path, f=stock: read.append(path) or f(path))
+    for module, name in (entries, "hash_file"), (cache, "entry_shape"):
+        stock = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda path, f=stock: read.append(path) or f(path))
     assert_same(encode(pipeline, folder)[0], first)
     assert not read
 
@@ -299,7 +296,10 @@ def test_reopening_reads_only_the_files_that_changed(folder, monkeypatch):
     paint(path, SIZES["a.png"], seed=7)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as rsync -t does
     assert path.stat().st_size == before.st_size
-    assert encode(pipeline, folder)[1] == (1, 0) and set(read) == {str(path)}
+    entries_before = set(folder.parent.glob("cache/v1/pictures/*/*"))
+    assert encode(pipeline, folder)[1] == (1, 0)
+    (new_entry,) = set(folder.parent.glob("cache/v1/pictures/*/*")) - entries_before
+    assert set(read) == {str(path), str(new_entry)}
 
     (stored,) = (folder.parent / "cache/v1/index").glob("*/*")
     stored.write_bytes(b"damaged")

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from dtrain_nb import ConfigError
-from dtrain_nb.data.listing import list_files
+from dtrain_nb.data.files import list_files
 from dtrain_nb.data.visual.images import bucket_sizes, decode_image, fit_image
 
 

@@ -14,7 +14,8 @@ from tests.data.visual.clips import counting, noisy, write_clip
 
 def read(path, fps=16, limit=81):
     """(frames, height, width, 3), at the size that a player shows."""
-    return read_clip(path, fps, *check_clip(path, fps, limit)).permute(1, 2, 3, 0).float()
+    info = check_clip(path, fps, limit)
+    return read_clip(path, fps, info[:2], info.frames).permute(1, 2, 3, 0).float()
 
 
 def numbers(path, fps=16, limit=81):
@@ -90,7 +91,7 @@ def test_wide_pixels_are_stretched_and_the_crop_is_centred(tmp_path):
     frame = np.zeros((32, 32, 3), np.uint8)
     frame[:, 8:24] = 255
     path = write_clip(tmp_path / "a.mp4", [frame], sample_aspect_ratio=Fraction(2))
-    assert check_clip(path, 16, 81).size == (64, 32)
+    assert check_clip(path, 16, 81)[:2] == (64, 32)
     assert read_clip(path, 16, (16, 16), 1)[..., 1:-1].min() > 230
 
 

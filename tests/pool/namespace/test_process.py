@@ -88,7 +88,7 @@ def test_only_seeding_touches_the_ranks_generators(both):
     kernel.run(SEEDINGS[0])
     kernel.ranks(f"{OWN_SEEDS}; expected = draws(); {OWN_SEEDS}")
     kernel.run("""
-        from dtrain_nb.data.collate import preserve_rng_state
+        from dtrain_nb.runtime.rng import preserve_rng_state
         def unused(): torch.manual_seed(0)
         if False: torch.manual_seed(0)
         draws(), torch.Generator().manual_seed(0), random.Random(0), np.random.default_rng(0)
