@@ -5244,6 +5244,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                               'dtrain_nb/runtime/internals/print_options.py')},
             'dtrain_nb.runtime.internals.profiler_state': { 'dtrain_nb.runtime.internals.profiler_state.allow_one_profiler': ( 'api/runtime/internals/profiler_state.html#allow_one_profiler',
                                                                                                                                'dtrain_nb/runtime/internals/profiler_state.py')},
+            'dtrain_nb.runtime.internals.torch_checkpoint': { 'dtrain_nb.runtime.internals.torch_checkpoint.shard_offset': ( 'api/runtime/internals/torch_checkpoint.html#shard_offset',
+                                                                                                                             'dtrain_nb/runtime/internals/torch_checkpoint.py')},
             'dtrain_nb.runtime.internals.torch_flops': { 'dtrain_nb.runtime.internals.torch_flops.FlopCounter': ( 'api/runtime/internals/torch_flops.html#flopcounter',
                                                                                                                   'dtrain_nb/runtime/internals/torch_flops.py'),
                                                          'dtrain_nb.runtime.internals.torch_flops.FlopCounter.__init__': ( 'api/runtime/internals/torch_flops.html#flopcounter.__init__',
