@@ -29,8 +29,7 @@ from dtrain_nb.cli.cells import (
     statements_of,
     with_same_values,
 )
-from ..pool.namespace.names import names_in, root_and_path
-from ..pool.namespace.needs import PREDEFINED
+from ..pool.namespace.names import PREDEFINED, names_in, root_and_path
 from ..runtime.errors import ConfigError, local_path
 from ..runtime.hashing import Hasher64
 

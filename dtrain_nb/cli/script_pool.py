@@ -18,16 +18,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..pool.namespace.objects import kind_of, walk
-from ..pool.namespace.pickling import Pickler
 from dtrain_nb.pool.namespace.process import (
     SETTINGS,
     ProcessSettings,
+    Seeds,
     environment_changes,
     write_setting,
 )
-from ..pool.namespace.seeds import Seeds
 from ..pool.namespace.tracking import probe
+from ..pool.namespace.values import Pickler, kind_of, walk
 from ..runtime.collectives import from_first_rank, gather_objects, together
 from ..runtime.errors import ConfigError
 from ..runtime.rng import preserve_rng_state, rng_state, seed_generators, set_rng_state

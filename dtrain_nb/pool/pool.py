@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from .job import Job
-from .namespace.history import History
+from .namespace.variables import History
 from .output.output import Screen
 from .session import Session
 from .transport.messages import Spec, Status
@@ -24,11 +24,12 @@ class Pool:
 
     def __init__(
         self,
-        num_processes: int | None = None,  # On each machine; by default one a card, or two on a CPU
+        num_processes: int
+        | None = None,  # On each machine; by default one per GPU, or two on a CPU
         device: str = "auto",  # Or "cpu", "cuda" or "npu"
         *,
-        devices: Iterable[int] | None = None,  # Which cards, by number
-        share_devices: bool = False,  # Lets ranks outnumber cards
+        devices: Iterable[int] | None = None,  # Which GPUs, by number
+        share_devices: bool = False,  # Lets ranks outnumber GPUs
         nodes: int = 1,  # Machines. It waits for the others to run the line that it prints.
         address: str | None = None,  # "host" or "host:port", where the others reach this one
     ) -> None:
@@ -49,7 +50,7 @@ class Pool:
         ranks: Iterable[int] | None = None,  # By default all
         background: bool = False,  # Returns at once
     ) -> None:
-        """Run a cell. While one trains in the background, all else runs between its steps."""
+        """Run a cell. While one trains in the background, other calls run between its steps."""
         if background:
             self._session.jobs.require_no_background()
         job = self._session.submit(code, Screen(), ranks)
@@ -86,13 +87,15 @@ class Pool:
 
     def wait(self) -> None:
         """Wait for the background cell, and raise its error."""
-        job, self._background = self._background or self._session.jobs.current, None
+        job = self._background or self._session.jobs.current
+        self._background = None
         if job:
             job.wait()
 
     def interrupt(self) -> None:
         """Do what the Stop button does, without waiting. Any thread may call it."""
-        if job := self._session.jobs.running():
+        job = self._session.jobs.running()
+        if job:
             job.interrupt()
 
     def debug(
@@ -121,7 +124,7 @@ def launch(
     function: Callable[..., T],  # Sent with the globals that it uses
     /,
     *args: Any,  # Its arguments, the same on every rank
-    num_processes: int | None = None,  # On each machine; by default one a card, or two on a CPU
+    num_processes: int | None = None,  # On each machine; by default one per GPU, or two on a CPU
     **options: Any,  # Those of `Pool`
 ) -> list[T]:
     """Call `function(*args)` on a new `Pool(..., **options)`, and return each rank's result."""

@@ -14,11 +14,16 @@ from typing import Any
 from .cluster import Cluster
 from .job import Job
 from .mirror import Mirror
-from .namespace.history import History
 from .namespace.names import Names
-from .namespace.packing import Packed, known_classes, pack_for_ranks
-from .namespace.pickling import remember_source
-from .namespace.tracking import ObjectTable, probe
+from dtrain_nb.pool.namespace.tracking import (
+    ObjectTable,
+    Packed,
+    known_classes,
+    pack_for_ranks,
+    probe,
+)
+from .namespace.values import remember_source
+from .namespace.variables import History
 from .output.output import Output, Screen
 from .prompts import by_blame, choose_rank
 from .ranks import Ranks
@@ -49,7 +54,7 @@ def _call(mirror: Mirror, function: Callable[..., Any], args: Any, kwargs: Any) 
 
 def _pull(mirror: Mirror, name: str, rank: int | None, bind: bool) -> Any:
     ranks = mirror.ranks
-    chosen = ranks.select(None if rank is None else [rank])
+    chosen = range(ranks.size) if rank is None else [rank]
     # The task's arguments are (name, gather, wanted).
     results = ranks.run(tasks.pull, dict.fromkeys(chosen, (name, False, True)))
     if None in results:  # the value holds sharded tensors
@@ -166,7 +171,8 @@ class Session:
                     self.jobs.wait_for_failed_cell()
                     if self.ranks.stop_if_lost():
                         self._start()
-                self.mirror.surroundings.send_changes()
+                self.mirror.surroundings.send_environment()
+                self.mirror.surroundings.send_modules()
                 self.has_run = True
                 yield
             except BaseException:
@@ -213,5 +219,7 @@ class Session:
 
     def pull(self, name: str, rank: int | None, screen: Screen, bind: bool = False) -> Any:
         """The value of `name` on `rank`, or a list of every rank's. `bind` gives it that name."""
+        if rank is not None:
+            self.ranks.select([rank])
         with self._turn(screen):
             return _pull(self.mirror, name, rank, bind)

@@ -15,7 +15,7 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..namespace.history import is_users
+from ..namespace.names import is_user_name
 
 # %% ../../../nbs/api/pool/worker/memory.ipynb #dc263306
 def _contents(value: Any, most: int, depth: int) -> Iterator[Any]:
@@ -41,7 +41,7 @@ def _holds_model(value: Any) -> bool:
 @contextmanager
 def freeing(namespace: Mapping[str, Any]) -> Iterator[None]:
     """Collect garbage after the block, if it has rebound or deleted a name that held a model."""
-    held = {n: id(v) for n, v in list(namespace.items()) if is_users(n) and _holds_model(v)}
+    held = {n: id(v) for n, v in list(namespace.items()) if is_user_name(n) and _holds_model(v)}
     yield
     if any(id(namespace.get(name)) != identity for name, identity in held.items()):
         gc.collect()
@@ -89,7 +89,7 @@ def holders(namespace: Mapping[str, Any], device: Any) -> Counter[tuple[str, str
 
     found, seen = Counter[tuple[str, str]](), set[int]()
     kinds = torch.nn.Module, torch.optim.Optimizer
-    variables = [item for item in list(namespace.items()) if is_users(item[0])]
+    variables = [item for item in list(namespace.items()) if is_user_name(item[0])]
     for name, value in sorted(variables, key=lambda item: not issubclass(type(item[1]), kinds)):
         with suppress(Exception):  # one broken object must not hide the others
             for kind, tensor in _tensors_in(value):

@@ -28,7 +28,7 @@ import torch
 from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel
 
-from ..namespace.settings import Imports
+from ..namespace.process import Imports
 from ..namespace.variables import RankVariables
 from ..recovery.process_groups import ProcessGroups
 from ..recovery.step_state import StepTracker

@@ -28,7 +28,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from ..namespace.pickling import remember_source
+from ..namespace.values import remember_source
 from .memory import deleting
 from ...runtime.errors import DtrainError
 

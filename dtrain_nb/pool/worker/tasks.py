@@ -17,10 +17,8 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from ..namespace.packing import Packed, ShardedValue, pack_for_kernel
-from ..namespace.process import write_setting
-from ..namespace.settings import Load
-from ..namespace.tracking import PartGroup
+from ..namespace.process import Load, write_setting
+from ..namespace.tracking import Packed, PartGroup, ShardedValue, pack_for_kernel
 from ..namespace.variables import Diff, Update
 from dtrain_nb.pool.transport.messages import (
     Cell,

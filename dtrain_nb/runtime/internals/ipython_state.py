@@ -35,7 +35,9 @@ def running_shell() -> Any:
 def autoreloader() -> Any:
     """The extension's `ModuleReloader`, or None if it isn't loaded."""
     shell = running_shell()
-    magics = shell and shell.magics_manager.registry.get("AutoreloadMagics")
+    if shell is None:
+        return None
+    magics = shell.magics_manager.registry.get("AutoreloadMagics")
     return magics._reloader if magics else None
 
 
@@ -62,7 +64,8 @@ class AutoreloadRecords:
         self._failed: set[str] = set()
         self._reloader = reloader = autoreloader()
         if reloader:
-            self._times, self._failed = dict(reloader.modules_mtimes), set(reloader.failed)
+            self._times = dict(reloader.modules_mtimes)
+            self._failed = set(reloader.failed)
             if hasattr(reloader, "deduper_reloader"):
                 self.sources = dict(reloader.deduper_reloader.source_by_modname)
 
@@ -78,7 +81,8 @@ class AutoreloadRecords:
 def patch_module(module: ModuleType, before: str, after: bytes) -> bool:
     """Run the definitions that differ between two sources. False if more than those differ."""
     deduper = importlib.import_module("IPython.extensions.deduperreload.deduperreload")
-    patcher, file = deduper.DeduperReloader(), module.__file__
+    file = module.__file__
+    patcher = deduper.DeduperReloader()
     patcher.source_by_modname[module.__name__] = before
     with NamedTemporaryFile(suffix=".py", buffering=0) as copy:
         copy.write(after)
@@ -99,7 +103,8 @@ def upgrade_module(
     imported: Mapping[str, str],  # the names in the cells' `from module import a as b`, by alias
 ) -> None:
     """Reload `module` as `%autoreload` does when it can't patch it."""
-    autoreload, name = importlib.import_module("IPython.extensions.autoreload"), module.__name__
+    autoreload = importlib.import_module("IPython.extensions.autoreload")
+    name = module.__name__
     for copy in copies:
         _replaced.setdefault((name, copy.__name__), []).append(weakref.ref(copy))
     options: dict[str, Any] = {}

@@ -12,7 +12,7 @@ def test_environment_variables(kernel):
     kernel.run("import os; del os.environ['DTRAIN_TEST_NAME'], os.environ['RANK']")
     kernel.ranks(f"{check}; assert name is None")
     kernel.run("%env NCCL_DTRAIN_TEST=1")
-    assert "NCCL_DTRAIN_TEST only as they start" in kernel.ranks("pass").text
+    assert "NCCL_DTRAIN_TEST only when they start" in kernel.ranks("pass").text
 
 
 CONFIG = """
