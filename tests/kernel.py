@@ -11,7 +11,7 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-from dtrain_nb.pool.transport.listener import private_folder
+from dtrain_nb.pool.transport.wire import private_folder
 
 PATIENCE = 120
 

@@ -17,7 +17,7 @@ from typing import Any
 import dtrain_nb
 from . import checkpoint, doctor, script
 from ..pool.launch.nodes import join, split_address
-from ..pool.transport.listener import private_folder
+from ..pool.transport.wire import private_folder
 from ..runtime.errors import ConfigError, DtrainError, local_path, require
 
 # %% ../../nbs/api/cli/main.ipynb #50bb9ecc

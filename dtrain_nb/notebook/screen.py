@@ -16,7 +16,7 @@ from typing import Any
 from IPython import get_ipython
 
 from .dashboard import Dashboard
-from ..pool.output.output import Screen
+from ..pool.output import Screen
 from ..runtime.internals.ipython_notebook import is_kernel_stream, send_output
 
 # %% ../../nbs/api/notebook/screen.ipynb #9ac56536

@@ -15,15 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import TYPE_CHECKING
 
-from .output.failures import Stopped
-from .output.output import Screen
+from .output import Screen, Stopped
 from .recovery.hang_detector import places
 from .transport.messages import PAUSED, Status
 from ..runtime import events
 
 if TYPE_CHECKING:
-    from dtrain_nb.pool.cluster import Cluster
-    from dtrain_nb.pool.transport.connection import Replies
+    from dtrain_nb.pool.cluster import Cluster, Replies
     from dtrain_nb.pool.worker.rank import Rank
 
 NOTICE_SECONDS = 2.0
@@ -49,14 +47,14 @@ class Pause:
         self._replies = replies
         self._ended = ended
         self._wanted = False  # a cell is waiting
-        self.granted = threading.Event()  # and has the ranks
+        self._held = threading.Event()  # and has the ranks
         self._resume_after: Sequence[threading.Event] = ()
         self._resume_time: int | None = None
 
     @property
     def is_held(self) -> bool:
         """Whether another cell has the ranks now."""
-        return self.granted.is_set()
+        return self._held.is_set()
 
     @contextmanager
     def hold(self, screen: Screen, tick: Callable[[], int]) -> Iterator[None]:
@@ -83,7 +81,7 @@ class Pause:
             while not (self.is_held or self._ended.is_set()):
                 listens = self._request()  # again and again, since a loop may start or end
                 events.while_waiting.run()
-                if not self.granted.wait(0.1) and time.monotonic() > notice_at:
+                if not self._held.wait(0.1) and time.monotonic() > notice_at:
                     notice_at = math.inf
                     notice = waiting_notice(listens, self._cluster.statuses(timeout=1.0))
                     screen.write("stderr", notice + "\n")
@@ -101,17 +99,8 @@ class Pause:
             if self.is_held:
                 self._resume_time = now
             self._wanted = False
-            self.granted.clear()
+            self._held.clear()
             self._cluster.changed.notify_all()
-
-    def wait(self, ended: object, request: object, screen: Screen) -> bool:
-        self._wait_for_boundary(screen)
-        return self.is_held
-
-    def release(self, until: Sequence[threading.Event], now: int) -> None:
-        if self.is_held:
-            self.resume_after(*until)
-        self._release(now)
 
     def all_paused(self) -> bool:
         """Whether every rank that is still in the job has paused."""
@@ -123,12 +112,12 @@ class Pause:
         cluster = self._cluster
         with cluster.changed:
             if self._wanted:
-                cluster.set_output_aside()
-                self.granted.set()
+                cluster.router.set_aside()
+                self._held.set()
             cluster.changed.wait_for(lambda: not self.is_held)
         for event in self._resume_after:
             event.wait()
-        cluster.bring_output_back()
+        cluster.router.bring_back()
         for rank, reply in self._replies.running().items():
             reply.paused = False
             cluster.connections[rank].ask(_resume, self._resume_time)

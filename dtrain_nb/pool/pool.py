@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from .job import Job
 from .namespace.variables import History
-from .output.output import Screen
+from .output import Screen
 from .session import Session
 from .transport.messages import Spec, Status
 

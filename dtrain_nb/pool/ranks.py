@@ -8,15 +8,14 @@ __all__ = ['Jobs', 'Ranks']
 # %% ../../nbs/api/pool/ranks.ipynb #aec123e4
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from .cluster import Cluster, is_count
+from .cluster import Cluster, P, R, Task, is_count
 from .job import Arguments, Job
-from .output.failures import Stopped
-from .output.output import Output, Screen
-from .transport.connection import P, R, Task
+from .output import Output, Screen, Stopped
 from .transport.messages import Variables
+from ..runtime import events
 from ..runtime.errors import ConfigError, DtrainError
 
 # %% ../../nbs/api/pool/ranks.ipynb #69a5d126
@@ -32,8 +31,9 @@ class Jobs:
     def start(self, task: Callable[..., Any], arguments: Arguments, last: bool) -> Job:
         """Start `task` on the ranks in `arguments`. A cell's `last` job finishes its output."""
         job = Job(self._cluster, task, arguments, last)
-        if self.is_paused():
+        if self.current and self.current.pause.is_held:
             self._in_pause = job
+            self.current.pause.resume_after(job.settled, job.ended)
         else:
             self.current = job
         return job
@@ -47,31 +47,22 @@ class Jobs:
 
     def is_paused(self) -> bool:
         """Whether a background cell is paused between two steps."""
-        return self.current is not None and self.current.pause.granted.is_set()
+        return self.current is not None and self.current.pause.is_held
 
-    @contextmanager
-    def between_steps(self, screen: Screen) -> Iterator[None]:
+    def between_steps(self, screen: Screen) -> AbstractContextManager[None]:
         """If a background cell is running, pause it at a step boundary or wait until it ends."""
-        job = self.current
-        if not job or job.ended.is_set() or self.is_paused():
-            yield
-            return
-        try:
-            if job.pause.wait(job.ended, job.request, screen):
-                screen.write("stdout", "Between two steps of the background cell:\n")
-            yield
-        finally:
-            last = self._in_pause
-            job.pause.release([last.settled, last.ended] if last else [], self._tick())
+        if self.current is None:
+            return nullcontext()
+        return self.current.pause.hold(screen, self._tick)
 
     def request(self, name: str) -> bool:
-        """From any thread: pass a request such as "save" to the running or background cell."""
+        """From any thread: pass a request such as `SAVE` to the running or background cell."""
         job = self.current
         if not job or job.settled.is_set():
             return False
         if job.request(name):
             return True
-        if name == "stop":  # a loop without `between_steps` takes no requests
+        if name == events.STOP:  # a loop without `between_steps` takes no requests
             job.interrupt()
             return True
         return False

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .cluster import Cluster
-from .job import Job
+from .job import Job, by_blame, choose_rank
 from .mirror import Mirror
 from .namespace.names import Names
 from dtrain_nb.pool.namespace.tracking import (
@@ -24,8 +24,7 @@ from dtrain_nb.pool.namespace.tracking import (
 )
 from .namespace.values import remember_source
 from .namespace.variables import History
-from .output.output import Output, Screen
-from .prompts import by_blame, choose_rank
+from .output import Output, Screen
 from .ranks import Ranks
 from .transport.messages import Cell, Failure, Spec
 from .worker import tasks

@@ -14,7 +14,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from dtrain_nb import ConfigError
 from dtrain_nb.cli.main import execute, main, quickstart_path
 from dtrain_nb.cli.script import to_script
-from dtrain_nb.pool.launch.supervisor import host_store
+from dtrain_nb.pool.launch.processes import host_store
 from dtrain_nb.runtime.environment import loopback_interface
 
 

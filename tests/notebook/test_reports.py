@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dtrain_nb.notebook.reports import profile_report, straggler
-from dtrain_nb.pool.output.output import Screen
+from dtrain_nb.pool.output import Screen
 from dtrain_nb.pool.transport.messages import RankProfile
 from tests.kernel import tidy_kernel  # noqa: F401
 

@@ -22,14 +22,12 @@ from typing import Any
 import psutil
 
 import dtrain_nb
-from .watchdog import GRACE_SECONDS, SAVE_SECONDS, Watchdog
+from .processes import GRACE_SECONDS, SAVE_SECONDS, Watchdog
 from ..transport import wire
-from ..transport.listener import Incoming, Listener, private_folder
 from ..transport.messages import Spec
 from ...runtime.errors import ConfigError, DtrainError
 
-# %% ../../../nbs/api/pool/launch/nodes.ipynb #816b4138
-_MUST_MATCH = ("python", "dtrain_nb", "torch")
+# %% ../../../nbs/api/pool/launch/nodes.ipynb #2ddede48
 _PACKAGES = ("torch", "accelerate", "cloudpickle", "diffusers", "numpy", "peft", "transformers")
 
 
@@ -48,8 +46,14 @@ def compare_versions(ours: dict[str, str], theirs: dict[str, str]) -> tuple[str,
     """The differences in words, and whether the machines can still work together."""
     differing = [name for name in ours if ours[name] != theirs.get(name)]
     words = ", ".join(f"{name} {theirs.get(name)} (notebook: {ours[name]})" for name in differing)
-    minor = [{name: v.get(name, "").split(".")[:2] for name in _MUST_MATCH} for v in (ours, theirs)]
-    return words, minor[0] == minor[1] and "dtrain_nb" not in differing
+    usable = "dtrain_nb" not in differing and all(
+        _minor(ours[name]) == _minor(theirs.get(name, "")) for name in ("python", "torch")
+    )
+    return words, usable
+
+
+def _minor(version: str) -> list[str]:
+    return version.split(".")[:2]
 
 # %% ../../../nbs/api/pool/launch/nodes.ipynb #633fe0c3
 def split_address(address: str) -> tuple[str, int]:
@@ -68,7 +72,8 @@ def split_address(address: str) -> tuple[str, int]:
 def _own_address() -> str:
     """An address of this machine that others can probably reach."""
     with suppress(OSError):
-        if not (named := socket.gethostbyname(socket.gethostname())).startswith("127."):
+        named = socket.gethostbyname(socket.gethostname())
+        if not named.startswith("127."):
             return named
     for addresses in psutil.net_if_addrs().values():
         for entry in addresses:
@@ -98,24 +103,30 @@ class _Node:
     def failure(self) -> str | None:
         """Why it can't start ranks, if it has said so or has gone."""
         try:
-            return (
-                str(wire.receive(self.sock)) if select.select([self.sock], [], [], 0)[0] else None
-            )
+            readable, _, _ = select.select([self.sock], [], [], 0)
+            return str(wire.receive(self.sock)) if readable else None
         except (OSError, EOFError, ValueError):  # the last, once we have closed it
             self.sock.close()
             return "its connection closed"
 
 # %% ../../../nbs/api/pool/launch/nodes.ipynb #d5d6ce07
 class RemoteNodes:
-    """The `count` machines of a pool beside the kernel's."""
+    """The `count` machines of a pool beside the kernel's. `say` shows the user a line."""
 
     def __init__(
-        self, count: int, address: str | None, token: bytes, incoming: "queue.Queue[Incoming]"
+        self,
+        count: int,
+        address: str | None,
+        token: bytes,
+        incoming: "queue.Queue[wire.Incoming]",
+        say: Callable[[str], None],
     ) -> None:
-        self.count, self._incoming = count, incoming
+        self.count = count
+        self._incoming = incoming
+        self._say = say
         self.host, port = split_address(address or _own_address())
         try:
-            self.listener = Listener((self.host, port), token, incoming)
+            self.listener = wire.Listener((self.host, port), token, incoming)
         except OSError as error:
             raise ConfigError(
                 f"Can't listen at {address}: {error}. --address must be an IPv4 address of this "
@@ -124,41 +135,42 @@ class RemoteNodes:
         self.token_file = _write_token(token)
         self._joined: list[_Node] = []
 
-    def wait_for_nodes(self, say: Callable[[str], None]) -> None:
+    def wait_for_nodes(self) -> None:
         """Wait until enough machines have joined."""
         for machine in self._joined:
-            machine.failure()
+            machine.failure()  # closes the socket of one that has gone
         self._joined = [machine for machine in self._joined if machine.sock.fileno() >= 0]
         if len(self._joined) < self.count:
             path = f"~/{self.token_file.relative_to(Path.home())}"
             address = shlex.quote(f"{self.host}:{self.listener.address[1]}")
             line = f"dtrain join {address} --token-file"
-            say(
+            self._say(
                 f"Waiting for {self.count - len(self._joined)} more machine(s). On each, run:\n"
                 f"    {line} {path}\n"
                 f"With no shared home folder, run this here instead:\n"
                 f"    ssh OTHER_HOST {line} - < {path}"
             )
         while len(self._joined) < self.count:
-            self.admit(*self._incoming.get(), say)
+            self.admit(*self._incoming.get())
 
-    def admit(self, sock: socket.socket, hello: Any, say: Callable[[str], None]) -> None:
+    def admit(self, sock: socket.socket, hello: Any) -> None:
         """Take a caller as a machine, or turn it away with the reason."""
         if hello[0] != "machine":
             sock.close()
             return
-        machine = _Node(sock, hello[1])
-        differences, usable = compare_versions(versions(), hello[2])
+        _, host, their_versions = hello
+        machine = _Node(sock, host)
+        differences, usable = compare_versions(versions(), their_versions)
         if not usable or len(self._joined) == self.count:
             reason = "The pool is full." if usable else f"It has {differences}. Install the same."
             text = f"{machine.host} was refused. {reason}"
             machine.tell("refused", text)
             sock.close()
         else:
-            text = f"{machine.host} joined" + (f", with {differences}." if differences else ".")
+            text = f"{host} joined, with {differences}." if differences else f"{host} joined."
             machine.tell("say", text)
             self._joined.append(machine)
-        say(text)
+        self._say(text)
 
     def rendezvous(self) -> tuple[str, int]:
         """A free port on this machine, for the launchers to meet at."""
@@ -173,7 +185,8 @@ class RemoteNodes:
     def check(self) -> None:
         """Raise if a machine has failed to start its ranks."""
         for machine in self._joined:
-            if failure := machine.failure():
+            failure = machine.failure()
+            if failure:
                 raise DtrainError(f"The ranks on {machine.host} did not start: {failure}")
 
     def stop(self, patience: float, silent: set[int]) -> None:
@@ -204,22 +217,26 @@ def join(address: tuple[str, int], token: bytes, say: Callable[[str], None]) -> 
     try:
         wire.send(kernel, ("machine", socket.gethostname(), versions()))
         while True:
-            if select.select([kernel], [], [], 0.2)[0]:
-                kind, content = wire.receive(kernel)
-                if kind == "refused":
-                    raise DtrainError(content)
-                if kind == "say":
-                    say(content)
-                    continue
-                _end(watchdog, content if kind == "stop" else GRACE_SECONDS)
-                watchdog = None
-                if kind == "start":
-                    here = {"kernel": address, "token": token, "folder": private_folder()}
-                    watchdog = Watchdog(replace(content, **here))
-            elif watchdog and (log := watchdog.failure()) is not None:
-                wire.send(kernel, log)
-                _end(watchdog, GRACE_SECONDS)
-                watchdog = None
+            readable, _, _ = select.select([kernel], [], [], 0.2)
+            if not readable:
+                log = watchdog.failure() if watchdog else None
+                if log is not None:
+                    wire.send(kernel, log)
+                    _end(watchdog, GRACE_SECONDS)
+                    watchdog = None
+                continue
+            match wire.receive(kernel):
+                case ("refused", reason):
+                    raise DtrainError(reason)
+                case ("say", text):
+                    say(text)
+                case ("stop", patience):
+                    _end(watchdog, patience)
+                    watchdog = None
+                case ("start", spec):
+                    _end(watchdog, GRACE_SECONDS)
+                    folder = wire.private_folder()
+                    watchdog = Watchdog(replace(spec, kernel=address, token=token, folder=folder))
     except (EOFError, OSError):
         say("The pool has closed.")
     finally:

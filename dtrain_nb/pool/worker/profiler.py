@@ -40,13 +40,17 @@ def _use_of(event: Event, on_gpu: bool) -> str | None:
     if on_gpu and kind in ("kernel", "gpu_memcpy", "gpu_memset"):
         return "collectives" if "nccl" in name.lower() else "compute"
     if not on_gpu and kind in ("cpu_op", "user_annotation"):
-        return "collectives" if name.startswith("gloo:") else _CPU_COMPUTE.match(name) and "compute"
+        if name.startswith("gloo:"):
+            return "collectives"
+        if _CPU_COMPUTE.match(name):
+            return "compute"
     return None
 
 
 def _covered(events: Iterable[Event], start: float, end: float) -> float:
     """The seconds from `start` to `end` in which any of `events` ran."""
-    total, reached = 0.0, start
+    total = 0.0
+    reached = start  # everything before this has been counted
     for first, last in sorted((e["ts"], min(e["ts"] + e["dur"], end)) for e in events):
         total += max(0, last - max(first, reached))
         reached = max(reached, last)
@@ -75,9 +79,12 @@ def summarize(events: list[Event], on_gpu: bool) -> tuple[dict[str, float], dict
     start, end = cell["ts"], cell["ts"] + cell["dur"]
     by_use = defaultdict[str | None, list[Event]](list)
     for event in spans:
-        by_use[_use_of(event, on_gpu) if start <= event["ts"] <= end else None].append(event)
-    seconds, counted = dict[str, float](), list[Event]()
-    for use in ("compute", "data", "collectives") if on_gpu else ("data", "compute", "collectives"):
+        if start <= event["ts"] <= end:
+            by_use[_use_of(event, on_gpu)].append(event)
+    order = ("compute", "data", "collectives") if on_gpu else ("data", "compute", "collectives")
+    seconds: dict[str, float] = {}
+    counted: list[Event] = []
+    for use in order:  # each gets the time that it covers and no earlier one does
         counted += by_use[use]
         seconds[use] = max(0, _covered(counted, start, end) - sum(seconds.values()))
     seconds["idle"] = max(0, cell["dur"] / 1e6 - sum(seconds.values()))
@@ -94,7 +101,7 @@ def _for_merging(events: list[Event], rank: int) -> bytes:
             event["id"] += rank << 32
     on_device = {event["pid"] for event in kept if event.get("cat") == "kernel"}
     for number in processes.values():
-        name = f"rank {rank}" + " GPU" * (number in on_device)
+        name = f"rank {rank} GPU" if number in on_device else f"rank {rank}"
         kept.append({"ph": "M", "name": "process_name", "pid": number, "args": {"name": name}})
     return zlib.compress(json.dumps(kept)[1:-1].encode(), 1)
 
@@ -107,12 +114,13 @@ def _reset_peak(device: torch.device) -> None:
         device_module(device).reset_peak_memory_stats(device)
     else:
         with suppress(OSError):  # Linux only
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
 
 
 def _events_of(profiler: torch.profiler.profile) -> list[Event]:
     with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        path = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
         if path.stat().st_size > MAX_TRACE_BYTES:
             raise ConfigError("The cell ran, but its trace is over 512 MiB. Profile fewer steps.")
         trace = json.loads(path.read_text(errors="replace"), strict=False)
@@ -123,8 +131,11 @@ def profile(cell: Callable[[], None], world: World, all_ranks: bool) -> RankProf
     """Run `cell` under torch's profiler."""
     if world.device.type == "npu":
         raise ConfigError("torch's profiler can't see an NPU. Use torch_npu.profiler in the cell.")
-    on_gpu, kinds = is_accelerator(world.device), torch.profiler.ProfilerActivity
-    profiler = torch.profiler.profile(activities=[kinds.CPU] + [kinds.CUDA] * on_gpu)
+    on_gpu = is_accelerator(world.device)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    if on_gpu:
+        activities.append(torch.profiler.ProfilerActivity.CUDA)
+    profiler = torch.profiler.profile(activities=activities)
     # torch 2.10 warns of losing earlier cycles, though there is only one.
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")
     with profiler:

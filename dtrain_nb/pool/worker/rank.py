@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Outbox', 'CurrentTask', 'Rank', 'serve']
 
-# %% ../../../nbs/api/pool/worker/rank.ipynb #70380634
-import atexit
+# %% ../../../nbs/api/pool/worker/rank.ipynb #014ec4c5
 import ctypes
 import gc
 import importlib
@@ -30,8 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..namespace.process import Imports
 from ..namespace.variables import RankVariables
-from ..recovery.process_groups import ProcessGroups
-from ..recovery.step_state import StepTracker
+from ..recovery.repair import ProcessGroups, StepTracker
 from ..transport import wire
 from dtrain_nb.pool.transport.messages import (
     DISPLAY,
@@ -42,15 +40,15 @@ from dtrain_nb.pool.transport.messages import (
     Outcome,
     refuse,
 )
-from .debugger import RankDebugger
 from .memory import explain_out_of_memory, freeing
-from .shell import RankShell
+from .shell import RankDebugger, RankShell
 from .tracebacks import Place, describe, dump_stack, stack_of
 from ...runtime import events
 from ...runtime.devices import lasting_fault, memory_in_use, memory_total
 from ...runtime.errors import ConfigError, DtrainError
 from ...runtime.internals import fsdp_state
 from ...runtime.internals.profiler_state import allow_one_profiler
+from ...runtime.internals.python_pool import run_exit_handlers
 from ...runtime.world import World
 
 # %% ../../../nbs/api/pool/worker/rank.ipynb #26f15920
@@ -303,7 +301,7 @@ def _exit(rank: Rank, folder: str) -> NoReturn:
             if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
                 with suppress(OSError, ValueError):
                     item.flush()
-        atexit._run_exitfuncs()
+        run_exit_handlers()
         os._exit(0)
 
 # %% ../../../nbs/api/pool/worker/rank.ipynb #f2d8e18f

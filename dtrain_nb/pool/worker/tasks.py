@@ -28,12 +28,10 @@ from dtrain_nb.pool.transport.messages import (
     Status,
     StepReport,
 )
-from . import introspection
 from .memory import freeing
 from .tracebacks import current_line, may_wait
 from ...runtime import events
 from ...runtime.errors import DtrainError
-from ...runtime.events import after_recovery, dead_ranks
 from ...runtime.internals.ipython_state import AutoreloadMode
 
 if TYPE_CHECKING:
@@ -81,8 +79,9 @@ def pull(rank: "Rank", name: str, gather: bool, wanted: bool) -> Packed | None:
     """A variable's value. None if it isn't `wanted`, or if it needs all ranks to `gather`."""
     namespace = rank.shell.user_ns
     if name not in namespace:
-        close = "".join(f". Did you mean {n!r}?" for n in get_close_matches(name, namespace, 1))
-        raise NameError(f"name {name!r} is not defined on this rank{close}")
+        close = get_close_matches(name, namespace, 1)
+        hint = f". Did you mean {close[0]!r}?" if close else ""
+        raise NameError(f"name {name!r} is not defined on this rank{hint}")
     try:
         packed = _pack(rank, namespace[name], f"`{name}`", gather)
     except ShardedValue:
@@ -124,7 +123,8 @@ def reload(
     """Load modules as the kernel has, and return notices for the user."""
 
     def keep(load: Load) -> None:
-        defined, table = vars(sys.modules[load.module]), rank.variables.table
+        defined = vars(sys.modules[load.module])
+        table = rank.variables.table
         for name in load.keys.keys() & defined.keys():
             table.add(load.keys[name], defined[name], PartGroup(f"<{load.module}>", 0))
         table.mark_synced(load.keys.values())
@@ -161,12 +161,16 @@ def adopt(rank: "Rank", name: str, group: PartGroup, parts: list[tuple[int, str]
 # %% ../../../nbs/api/pool/worker/tasks.ipynb #d7a01819
 def complete(rank: "Rank", line: str, busy: bool) -> tuple[int, list[str]]:
     """How many characters at the end of `line` to replace, and with which words."""
-    return introspection.complete(rank.shell.user_ns, line, busy)
+    from dtrain_nb.pool.worker import shell
+
+    return shell.complete(rank.shell.user_ns, line, busy)
 
 
 def inspect(rank: "Rank", name: str, detail: int, busy: bool) -> dict[str, str] | None:
     """What `name?` shows, by MIME type. None if the rank has no such object."""
-    return introspection.describe_name(rank.shell, name, detail, busy)
+    from dtrain_nb.pool.worker import shell
+
+    return shell.describe_name(rank.shell, name, detail, busy)
 
 # %% ../../../nbs/api/pool/worker/tasks.ipynb #c7d5e638
 def reconnect(
@@ -182,10 +186,12 @@ def report_step(rank: "Rank") -> StepReport:
 
 
 def reset(rank: "Rank", models: bool) -> list[str]:
-    """Put things in order after a failure, and return notices for the user."""
-    dropped = models and rank.steps.reset()
+    """Run the recovery hooks, reset the `models` if asked, and return notices for the user."""
+    notices = []
+    if models and rank.steps.reset():
+        notices.append("The unfinished step's gradients were cleared.")
     rank.steps.begin_cell()
-    return ["The unfinished step's gradients were cleared."] * dropped + after_recovery.run()
+    return notices + events.after_recovery.run()
 
 # %% ../../../nbs/api/pool/worker/tasks.ipynb #e551c02f
 def status(rank: "Rank") -> Status:
@@ -222,7 +228,7 @@ def unfinished(rank: "Rank") -> list[Pending]:
 
 
 def request(rank: "Rank", number: int, name: str) -> bool:
-    """Pass a request such as "stop" to the task with this number, and say whether it listens."""
+    """Pass a request such as `STOP` to the task with this number, and say whether it listens."""
     return rank.request(number, name)
 
 
@@ -244,4 +250,4 @@ def abort(rank: "Rank", spared: Collection[GroupKey]) -> None:
 
 def note_dead(rank: "Rank", ranks: Collection[int]) -> None:
     """These ranks have died, so nothing here should wait for them."""
-    dead_ranks.update(ranks)
+    events.dead_ranks.update(ranks)

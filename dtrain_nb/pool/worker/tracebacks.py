@@ -10,7 +10,6 @@ import gc
 import linecache
 import re
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator
@@ -18,15 +17,15 @@ from contextlib import contextmanager
 
 import dtrain_nb
 from ..transport.messages import Failure
+from ...runtime.environment import is_user_file
 from ...runtime.errors import DtrainError
 
 # %% ../../../nbs/api/pool/worker/tracebacks.ipynb #08f24d0d
 _PLUMBING = re.compile(
-    r"dtrain_nb/(pool/(worker|launch)/\w+|pool/pause|pool/recovery/(process_groups|call_check))\.py$"
-    r"|dtrain_nb/runtime/(events|internals/c10d_state)\.py$"
+    r"dtrain_nb/(pool/(worker|launch)/\w+|pool/pause|pool/recovery/(repair|call_check))\.py$"
+    r"|dtrain_nb/runtime/(events|internals/(c10d_state|patches))\.py$"
     r"|torch/(nn/modules/module|distributed/c10d_logger)\.py$|/IPython/"
 )
-_LIBRARIES = sysconfig.get_path("stdlib"), *dtrain_nb.__path__
 
 
 def is_plumbing(filename: str) -> bool:
@@ -40,14 +39,15 @@ def _tidy(text: str) -> str:
 
 
 def _is_users(filename: str) -> bool:
-    generated = "<frozen", "<string>"
-    return not (filename.startswith((*_LIBRARIES, *generated)) or "-packages/" in filename)
+    not_theirs = "<frozen", "<string>", *dtrain_nb.__path__
+    return is_user_file(filename) and not filename.startswith(not_theirs)
 
 
 def _end_at_users_line(stack: traceback.StackSummary, keep_innermost: bool) -> None:
     own = [index for index, frame in enumerate(stack) if _is_users(frame.filename)]
     if own:
-        del stack[own[-1] + 1 : len(stack) - keep_innermost]
+        end = len(stack) - 1 if keep_innermost else len(stack)
+        del stack[own[-1] + 1 : end]
 
 
 def describe(error: BaseException) -> Failure:
@@ -69,8 +69,10 @@ def _describe(error: BaseException) -> Failure:
         link = link.__cause__ or link.__context__
     if isinstance(error, DtrainError | KeyboardInterrupt):
         _end_at_users_line(report.stack, keep_innermost=isinstance(error, KeyboardInterrupt))
-    last = "".join(traceback.format_exception_only(error)).strip()
-    summary = f"{type(error).__name__}: {error.msg}" if isinstance(error, SyntaxError) else last
+    if isinstance(error, SyntaxError):  # its usual form starts with the source line
+        summary = f"{type(error).__name__}: {error.msg}"
+    else:
+        summary = "".join(traceback.format_exception_only(error)).strip()
     return Failure(
         summary=re.sub(r"^dtrain_nb\.runtime\.errors\.", "", summary.partition("\n")[0])[:500],
         traceback=_tidy("".join(report.format())).rstrip()[-100_000:],
@@ -115,9 +117,11 @@ def current_line(stack: list[Place]) -> str:
     if not stack:
         return ""
     place = next((place for place in stack if _is_users(place[0])), stack[-1])
-    inside = "" if place is stack[0] else f"  (in {stack[0][2]})"
-    source = linecache.getline(place[0], place[1]).strip()
-    return _tidy(f"{place[0]}, line {place[1]}: {source}{inside}")
+    file, number, _ = place
+    text = f"{file}, line {number}: {linecache.getline(file, number).strip()}"
+    if place is not stack[0]:
+        text += f"  (in {stack[0][2]})"
+    return _tidy(text)
 
 # %% ../../../nbs/api/pool/worker/tracebacks.ipynb #82d73ddc
 _WAITING_FILES = re.compile(r"torch/(distributed|autograd|nn/parallel)/|torch/_ops\.py$")
@@ -139,7 +143,7 @@ def dump_stack(stack: list[Place]) -> str:
 
 def read_stack(dump: str) -> str:
     """A dumped stack as a traceback, outermost first."""
-    cell = dump.split('worker/rank.py"')[0]
+    cell = dump.split('worker/rank.py"')[0]  # the frames inside the task
     places = re.findall(r'File "(.*)", line (\d+) in (.*)', cell)[::-1]
     kept = [(file, int(n), name, None) for file, n, name in places if not is_plumbing(file)]
     return _tidy("".join(traceback.format_list(kept))).rstrip()

@@ -13,6 +13,8 @@ from weakref import WeakSet
 
 import torch
 
+from . import patches
+
 # %% ../../../nbs/api/runtime/internals/profiler_state.ipynb #20bf7697
 def allow_one_profiler(refusal: Callable[[], Exception]) -> None:
     """Make a profiler raise `refusal()` if it starts while another runs. Call it once."""
@@ -39,5 +41,6 @@ def allow_one_profiler(refusal: Callable[[], Exception]) -> None:
             running.remove(profiler)
             stop(profiler, *exception)
 
-    profile._prepare_trace, profile._start_trace = prepare_alone, start_if_prepared
-    profile.__exit__ = stop_if_running
+    patches.replace(profile, "_prepare_trace", prepare_alone)
+    patches.replace(profile, "_start_trace", start_if_prepared)
+    patches.replace(profile, "__exit__", stop_if_running)

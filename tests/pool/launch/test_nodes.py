@@ -14,8 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dtrain_nb.pool import cluster
 from dtrain_nb.pool.launch.nodes import versions
-from dtrain_nb.pool.transport import connection, wire
+from dtrain_nb.pool.transport import wire
 from tests.kernel import Kernel, eventually
 from tests.pool.launch.test_processes import gone
 
@@ -109,7 +110,7 @@ def test_two_machines_train_recover_and_refuse_strangers(tmp_path):
 
 
 def test_a_silent_machine_is_reported(tmp_path):
-    assert connection.SILENCE_SECONDS < 30
+    assert cluster.SILENCE_SECONDS < 30
     with waiting(tmp_path, ranks=1) as (kernel, cell, words, token_file, env):
         with token_file.open() as token, joined([*words[:-1], "-"], env, stdin=token) as machine:
             assert not cell.wait().error

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from dtrain_nb import ConfigError, DtrainError, Pool, RankError, launch
-from dtrain_nb.pool.launch import watchdog
-from dtrain_nb.pool.transport.listener import private_folder
+from dtrain_nb.pool.launch import processes
 from dtrain_nb.pool.transport.messages import Spec
+from dtrain_nb.pool.transport.wire import private_folder
 from dtrain_nb.runtime.environment import count_ranks
 from tests.kernel import Kernel, eventually
 
@@ -52,13 +52,13 @@ def test_no_process_outlives_a_killed_kernel_and_no_other_is_touched(tmp_path):
 
 
 def test_a_pool_listens_only_on_loopback_and_in_a_private_folder(monkeypatch, no_preload):
-    modes, start = [], watchdog.Watchdog.__init__
+    modes, start = [], processes.Watchdog.__init__
 
     def noting(self, spec):
         modes.append(stat.S_IMODE(os.stat(os.path.dirname(spec.kernel)).st_mode))
         start(self, spec)
 
-    monkeypatch.setattr(watchdog.Watchdog, "__init__", noting)
+    monkeypatch.setattr(processes.Watchdog, "__init__", noting)
     before, hosts, done = set(psutil.Process().children(recursive=True)), set(), threading.Event()
 
     def watch():
@@ -93,7 +93,7 @@ import time
 from dtrain_nb.runtime.events import before_exit
 notes = open("{tmp_path}/notes", "w"); notes.write("buffered")
 def slow_save():
-    time.sleep({watchdog.GRACE_SECONDS + 1}); notes.write(" and saved")
+    time.sleep({processes.GRACE_SECONDS + 1}); notes.write(" and saved")
 before_exit.add(slow_save)
 """)
     assert (tmp_path / "notes").read_text() == "buffered and saved"
@@ -174,7 +174,7 @@ def test_ranks_start_after_the_kernel_used_cuda_and_get_its_tensors():
 
 def test_a_watchdog_hears_what_it_was_told_while_it_started():
     folder = private_folder()
-    started = watchdog.Watchdog(Spec(1, "cpu", folder=folder, kernel=f"{folder}/kernel"))
+    started = processes.Watchdog(Spec(1, "cpu", folder=folder, kernel=f"{folder}/kernel"))
     started.shut_down(0)
     started.kill()
     eventually(started.has_ended)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dtrain_nb.pool.output.output import Output, Screen
+from dtrain_nb.pool.output import Output, Screen
 
 
 def test_output_streams_before_the_cell_ends(kernel):
