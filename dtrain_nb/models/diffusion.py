@@ -143,12 +143,11 @@ class PipelineFamily(Family):
 
     def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
         """The number of tokens that `caption` is too long by. Below 1 if it fits."""
-        parts = [getattr(pipeline, name) for name in self.text_components(pipeline)]
-        tokenizers = [part for part in parts if hasattr(part, "get_vocab")]
-        if not tokenizers:
-            return 0
-        # Where there are several, the last one reads the most: T5 comes after CLIP.
-        return count_tokens(tokenizers[-1], caption) - max_sequence_length
+        # Where there are several tokenizers, the last one reads the most: T5 comes after CLIP.
+        for name in reversed(self.text_components(pipeline)):
+            if hasattr(getattr(pipeline, name), "get_vocab"):
+                return count_tokens(getattr(pipeline, name), caption) - max_sequence_length
+        return 0
 
     def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
         """The `text_keys` of one caption, with no batch dimension and no masked padding."""

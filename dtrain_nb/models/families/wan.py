@@ -150,6 +150,14 @@ _ORIGINAL_NAMES = {
     "proj_out": "head.head",
 }
 
+
+def _original_name(layer: str) -> str | None:
+    for pattern, name in _ORIGINAL_NAMES.items():
+        found = re.fullmatch(pattern, layer)
+        if found:
+            return f"diffusion_model.{found.expand(name)}"
+    return None
+
 # %% ../../../nbs/api/models/families/wan.ipynb #58280d0b
 class Wan(DiffusionFamily):
     """The transformers of Wan 2.1 and 2.2, from text or from a first frame."""
@@ -172,8 +180,8 @@ class Wan(DiffusionFamily):
     )
 
     def scheduler_config(self, model: nn.Module) -> dict[str, Any]:
-        # Only the 5B model has latents of 48 channels.
-        return {"flow_shift": 5.0 if config_of(model).out_channels == 48 else 3.0}
+        is_5b = config_of(model).out_channels == 48
+        return {"flow_shift": 5.0 if is_5b else 3.0}
 
     def noise_range(
         self, model: nn.Module, batch: Mapping[str, Any], pipeline: Any
@@ -201,11 +209,7 @@ class Wan(DiffusionFamily):
         return errors
 
     def comfyui_name(self, layer: str) -> str | None:
-        for pattern, name in _ORIGINAL_NAMES.items():
-            found = re.fullmatch(pattern, layer)
-            if found:
-                return f"diffusion_model.{found.expand(name)}"
-        return None
+        return _original_name(layer)
 
     def denoisers(self, pipeline: Any) -> tuple[str, ...]:
         has_two = pipeline.config.boundary_ratio is not None

@@ -8,6 +8,7 @@ __all__ = ['Patch', 'applied_once', 'replace', 'Wrapper', 'wrap', 'redirect']
 # %% ../../../nbs/api/runtime/internals/patches.ipynb #d92628fa
 import functools
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -47,29 +48,31 @@ def applied_once(apply: Callable[[], Patch]) -> Callable[[], Patch]:
 
     return apply_once
 
-# %% ../../../nbs/api/runtime/internals/patches.ipynb #b67fb09d
+# %% ../../../nbs/api/runtime/internals/patches.ipynb #c3b43d92
+def _set(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    else:
+        vars(owner)[name] = value  # `nn.Module.__setattr__` would register a submodule
+
+
+def _put_back(owner: Any, name: str, ours: Any, was_own: bool, before: Any) -> None:
+    if vars(owner).get(name) is not ours:  # someone else has replaced it since
+        return
+    if was_own:
+        _set(owner, name, before)
+    elif isinstance(owner, type):
+        delattr(owner, name)
+    else:
+        del vars(owner)[name]
+
+
 def replace(owner: Any, name: str, value: Any) -> Patch:
     """Give `owner` this attribute until the patch is undone."""
-    was_own = name in vars(owner)
-    before = vars(owner).get(name)
-
-    def assign(value: Any) -> None:
-        if isinstance(owner, type):
-            setattr(owner, name, value)
-        else:
-            vars(owner)[name] = value  # `nn.Module.__setattr__` would register a submodule
-
-    def undo() -> None:
-        if vars(owner).get(name) is not value:  # someone else has replaced it since
-            return
-        if was_own:
-            assign(before)
-        elif isinstance(owner, type):
-            delattr(owner, name)
-        else:
-            del vars(owner)[name]
-
-    assign(value)
+    attributes = vars(owner)
+    # Not a closure: a deep copy of a patched model must get a patch that undoes the copy.
+    undo = partial(_put_back, owner, name, value, name in attributes, attributes.get(name))
+    _set(owner, name, value)
     return Patch(undo)
 
 # %% ../../../nbs/api/runtime/internals/patches.ipynb #2e1c8d43
@@ -87,6 +90,11 @@ class Wrapper:
             return self.around(self.stock, *args, **kwargs)
         return self.stock(*args, **kwargs)
 
+    def remove(self, replacement: Patch) -> None:
+        """Undo the `replacement` that put this here. Under a later wrapper, just pass calls on."""
+        self.active = False
+        replacement.undo()
+
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         """On a class, bind like a method."""
         return self if instance is None else MethodType(self, instance)
@@ -98,13 +106,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Patch:
     If `owner` is a class, the instance is the first of `args`.
     """
     wrapper = Wrapper(getattr(owner, name), around)
-    replaced = replace(owner, name, wrapper)
-
-    def undo() -> None:
-        wrapper.active = False  # it stays in place if someone else has wrapped it since
-        replaced.undo()
-
-    return Patch(undo)
+    return Patch(partial(wrapper.remove, replace(owner, name, wrapper)))
 
 # %% ../../../nbs/api/runtime/internals/patches.ipynb #157123a8
 def _redirected(*args: Any, _replacement: Any = None, **kwargs: Any) -> Any:
