@@ -10,7 +10,7 @@ from benchmarks.checkpoint import Clock, build, clear, for_dcp, time_stalls
 from benchmarks.report import Row, report
 from benchmarks.workloads import need_gpu
 from dtrain_nb import Checkpointer, Pool
-from dtrain_nb.checkpoint.save.writer import wait_for_copies
+from dtrain_nb.checkpoint.writer import wait_for_copies
 
 ROUNDS = 3
 

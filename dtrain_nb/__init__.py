@@ -26,7 +26,7 @@ _HOMES = {
     "encode_images": "data.visual.encoding",
     "encode_text": "data.text.encoding",
     "encode_videos": "data.visual.encoding",
-    "export_pretrained": "checkpoint.export",
+    "export_pretrained": "checkpoint.export.pretrained",
     "flow_matching_loss": "training.objectives.diffusion",
     "fsdp_wrapper": "sharding.wrapper",
     "global_mean": "training.accumulation",
@@ -83,7 +83,7 @@ __all__ = [
 if TYPE_CHECKING:
     from .attention.parallel import SequenceParallel
     from .checkpoint.checkpointer import Checkpointer
-    from .checkpoint.export import export_pretrained
+    from .checkpoint.export.pretrained import export_pretrained
     from .data.loader import make_loader
     from .data.sampler import sample_rand, sample_randn
     from .data.text.encoding import encode_text

@@ -20,7 +20,7 @@ from ..runtime.errors import CheckpointError, ConfigError, local_path, require
 # %% ../../nbs/api/cli/checkpoint.ipynb #7a11c6c6
 def _is_one(path: Path) -> bool:
     """Whether `path` is one checkpoint, and not a folder of them."""
-    from dtrain_nb.checkpoint.store.manifest import MANIFEST, shard_name
+    from dtrain_nb.checkpoint.manifest import MANIFEST, shard_name
 
     if (path / shard_name(0)).exists():
         return True
@@ -29,7 +29,7 @@ def _is_one(path: Path) -> bool:
 
 def _find(path: Path, step: int | None) -> list[tuple[int | None, Path]]:
     """The checkpoints that the user means, each with the step that it should hold."""
-    from dtrain_nb.checkpoint.store.folder import find_steps
+    from dtrain_nb.checkpoint.folder import find_steps
 
     if not path.is_dir():
         raise CheckpointError(f"{path} is not a folder.")
@@ -39,14 +39,14 @@ def _find(path: Path, step: int | None) -> list[tuple[int | None, Path]]:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from dtrain_nb.checkpoint.store.listing import as_text, describe_step
+    from dtrain_nb.checkpoint.folder import as_text, describe_step
 
     print(as_text(str(args.folder), [describe_step(*found) for found in _find(args.folder, None)]))
     return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from dtrain_nb.checkpoint.store.manifest import check_files, read_manifest
+    from dtrain_nb.checkpoint.manifest import check_files, read_manifest
 
     found = _find(args.folder, args.step)
     if not found:
@@ -68,15 +68,14 @@ def _open(path: Path, step: int | None) -> Any:
     """A reader for the checkpoint that the user means, with its files checked."""
     import torch
 
-    from dtrain_nb.checkpoint.load.reader import Reader
-    from dtrain_nb.checkpoint.load.resuming import open_sound
-    from dtrain_nb.checkpoint.store.manifest import check_files, read_manifest
+    from dtrain_nb.checkpoint.manifest import check_files, read_manifest
+    from dtrain_nb.checkpoint.reader import Reader, open_intact
     from dtrain_nb.runtime.world import World
 
     if not _find(path, None):
         raise CheckpointError(f"{path} has no checkpoints.")
     if not _is_one(path):
-        return open_sound(path, step, World(0, 1, torch.device("cpu")))
+        return open_intact(path, step, World(0, 1, torch.device("cpu")))
     manifest = read_manifest(path, step)
     damage = check_files(path, manifest)
     if damage:
@@ -126,8 +125,8 @@ _DTYPES |= {name: name for name in _DTYPES.values()}
 def _export(args: argparse.Namespace) -> int:
     import torch
 
-    from dtrain_nb.checkpoint.interop.converting import export_dcp, export_module
-    from dtrain_nb.checkpoint.interop.pretrained import ExportOptions
+    from dtrain_nb.checkpoint.export.converting import export_dcp, export_module
+    from dtrain_nb.checkpoint.export.pretrained import ExportOptions
 
     if args.format == "dcp" and (args.module or args.ema is not None or args.dtype or args.merge):
         raise ConfigError(
@@ -153,8 +152,8 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _import(args: argparse.Namespace) -> int:
-    from dtrain_nb.checkpoint.interop.importing import import_checkpoint
-    from dtrain_nb.checkpoint.store.listing import as_text, describe_step
+    from dtrain_nb.checkpoint.export.importing import import_checkpoint
+    from dtrain_nb.checkpoint.folder import as_text, describe_step
 
     folder = local_path("folder", args.folder)
     step = import_checkpoint(args.source, folder, args.step)

@@ -15,8 +15,9 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from ..checkpoint.save.writer import wait_for_copies
-from ..checkpoint.store.names import named_parameters, some
+from ..checkpoint.files import some
+from ..checkpoint.snapshot import named_parameters
+from ..checkpoint.writer import wait_for_copies
 from ..runtime import optimizer_hooks
 from ..runtime.errors import CheckedAttributes, ConfigError
 from ..runtime.events import uninterrupted

@@ -18,7 +18,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..checkpoint.store.names import named_parameters, some
+from ..checkpoint.files import some
+from ..checkpoint.snapshot import named_parameters
 from ..models.family import eval_mode
 from ..models.wrappers import require_in_step
 from ..runtime import optimizer_hooks

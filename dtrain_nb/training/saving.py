@@ -19,17 +19,20 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..checkpoint.checkpointer import Checkpointer
-from ..checkpoint.load.hyperparameters import as_texts, changed_keys, settings, settings_of
-from ..checkpoint.load.resuming import half_loaded
-from ..checkpoint.progress import warn
-from ..checkpoint.run_checkpointer import RUN_ENTRY, RunCheckpointer
-from ..checkpoint.save.divergence import DivergedError, extremes
-from ..checkpoint.save.snapshot import take_snapshot, trainable_tensors
-from ..checkpoint.save.writer import Save, failure_of_save, finish_alone, in_flight
-from ..checkpoint.store.folder import new_token, open_folder
-from ..checkpoint.store.names import named_parameters, some
-from ..checkpoint.store.tensors import tensor_digests
+from ..checkpoint.checkpointer import RUN_ENTRY, Checkpointer, RunCheckpointer
+from ..checkpoint.files import some, warn
+from ..checkpoint.folder import new_token, open_folder
+from ..checkpoint.hyperparameters import as_texts, changed_keys, settings, settings_of
+from ..checkpoint.resuming import half_loaded
+from dtrain_nb.checkpoint.snapshot import (
+    DivergedError,
+    extremes,
+    named_parameters,
+    take_snapshot,
+    trainable_tensors,
+)
+from ..checkpoint.tensors import tensor_digests
+from ..checkpoint.writer import Save, failure_of_save, finish_alone, in_flight
 from ..data.loader import Loader
 from ..models.wrappers import unwrap
 from ..runtime import events

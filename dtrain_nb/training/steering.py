@@ -21,15 +21,15 @@ import torch
 from torch import nn
 
 from ..checkpoint.checkpointer import Checkpointer
-from ..checkpoint.load.hyperparameters import settings
-from ..checkpoint.save.writer import wait_for_copies
+from ..checkpoint.hyperparameters import settings
+from ..checkpoint.writer import wait_for_copies
 from ..metrics import logger
 from ..pool import pause
 from ..runtime import events
 from ..runtime.collectives import gather_objects, require_same, say
 from ..runtime.errors import ConfigError, DtrainError
 from ..runtime.internals.fsdp_state import reset_step
-from ..runtime.rng import rng_state, set_rng_state
+from ..runtime.rng import resume_rng_state, rng_state
 from ..runtime.world import current_world
 from .accumulation import sum_over_ranks
 from .modules import ForwardUpdates
@@ -165,7 +165,7 @@ def run_waiting_cells(trainer: object = None) -> None:
         with _preserve_modules() as updates, torch.enable_grad():
             pause.serve_cells(around_cell=updates.watching)
     finally:
-        set_rng_state(_generators.pop(trainer), device)
+        resume_rng_state(_generators.pop(trainer), device, None)
     logger.flush()  # so that the pause doesn't count as a slow step
 
 # %% ../../nbs/api/training/steering.ipynb #7e0e9506

@@ -19,8 +19,8 @@ import torch
 
 from ..attention.agreement import settle
 from ..attention.parallel import SequenceParallel
-from ..checkpoint.save.writer import wait_for_copies
-from ..checkpoint.store.names import some
+from ..checkpoint.files import some
+from ..checkpoint.writer import wait_for_copies
 from ..data.loader import Batch, Loader
 from ..metrics import logger
 from ..models.diffusion import DiffusionFamily

@@ -17,9 +17,9 @@ from typing import Any, Literal
 
 import torch
 
-from ..checkpoint.run_checkpointer import RunCheckpointer
-from ..checkpoint.save.divergence import DivergedError
-from ..checkpoint.save.writer import wait_for_copies
+from ..checkpoint.checkpointer import RunCheckpointer
+from ..checkpoint.snapshot import DivergedError
+from ..checkpoint.writer import wait_for_copies
 from ..data.loader import EndOfData, Loader
 from ..metrics import logger
 from ..models.registry import adapt_to_device

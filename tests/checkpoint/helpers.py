@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from dtrain_nb import FSDPConfig, fsdp_wrapper
-from dtrain_nb.checkpoint.save import writer
+from dtrain_nb.checkpoint import writer
 from dtrain_nb.cli.checkpoint import add_parser
 
 

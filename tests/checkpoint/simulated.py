@@ -2,8 +2,9 @@
 
 import torch
 
-from dtrain_nb.checkpoint.save.write_plan import WritePlan
-from dtrain_nb.checkpoint.store.manifest import save_fields, shard_name, write_file, write_manifest
+from dtrain_nb.checkpoint.files import write_file
+from dtrain_nb.checkpoint.manifest import save_fields, shard_name, write_manifest
+from dtrain_nb.checkpoint.writer import WritePlan
 
 
 def chunk_rows(rows, shard, shards):

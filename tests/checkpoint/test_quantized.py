@@ -18,9 +18,9 @@ from dtrain_nb import (
 )
 from dtrain_nb.models.quantized import quantized_layers
 from tests import architectures, tiny
+from tests.checkpoint.export.test_export import output
+from tests.checkpoint.export.test_merge import assert_same_outputs, stock_of, trained
 from tests.checkpoint.helpers import dtrain, on_one_rank
-from tests.checkpoint.interop.test_export import output
-from tests.checkpoint.interop.test_merge import assert_same_outputs, stock_of, trained
 from tests.sharding.common import fp32, whole
 
 LORA = LoraConfig(r=2, target_modules=["q_proj", "to_q", "c_attn"])

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 from dtrain_nb import compat, init_distributed, log
-from dtrain_nb.checkpoint.save.snapshot import restore_rng_state, rng_state
 from dtrain_nb.metrics import logger
 from dtrain_nb.runtime import devices, events
+from dtrain_nb.runtime.rng import resume_rng_state, rng_state
 
 
 def test_ranks_find_their_npus_and_hccl(npus):
@@ -47,7 +47,7 @@ def test_memory_figures_pinned_buffers_and_rng_state(npus):
         devices.host_buffer((4,), torch.float32, device)
         assert torch.npu.calls["pin_memory"] == pins + 1
         state, first = rng_state(device), torch.rand(3, device=device)
-        restore_rng_state(state, device, None)
+        resume_rng_state(state, device, None)
         assert torch.equal(torch.rand(3, device=device), first) and devices.supports_bf16(device)
         figures = devices.memory_in_use, devices.memory_peak, devices.memory_total
         return [figure(device) // 2**30 for figure in figures]

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from dtrain_nb import CheckpointError, ConfigError, RankError, Trainer, make_loader
-from dtrain_nb.checkpoint.save import writer
+from dtrain_nb.checkpoint import writer
 from tests.checkpoint.helpers import dtrain, flip, names_in
 from tests.training import toy
 from tests.training.test_stopping import own_rank

@@ -8,7 +8,7 @@ import torch
 
 from dtrain_nb import Checkpointer, between_steps, log
 from dtrain_nb.checkpoint import checkpointer as checkpointer_module
-from dtrain_nb.checkpoint.save import writer
+from dtrain_nb.checkpoint import writer
 from dtrain_nb.metrics import logger
 from dtrain_nb.pool import pause
 from dtrain_nb.runtime import events

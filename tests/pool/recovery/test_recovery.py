@@ -423,7 +423,7 @@ def test_a_save_stops_waiting_for_a_dead_rank(capsys, no_preload, tmp_path):
             f"""
 import os, threading, time
 from dtrain_nb import Checkpointer
-from dtrain_nb.checkpoint.save import writer
+from dtrain_nb.checkpoint import writer
 if rank == 1:
     writer.Save.write = lambda *_: threading.Event().wait()
 Checkpointer("{tmp_path}", {{"saved": {{"x": torch.ones(3)}}}}).save(1)

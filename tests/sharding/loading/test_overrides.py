@@ -9,8 +9,8 @@ from peft import LoraConfig
 
 from dtrain_nb import ConfigError, FSDPConfig, export_pretrained, load_sharded
 from tests import architectures, tiny
+from tests.checkpoint.export.test_merge import export_both_ways, stock_of
 from tests.checkpoint.helpers import on_one_rank
-from tests.checkpoint.interop.test_merge import export_both_ways, stock_of
 from tests.sharding.common import fp32, whole
 
 LLAMA, WAN = tiny.model_class("llama"), tiny.model_class("wan")
