@@ -6381,6 +6381,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'dtrain_nb/training/parity.py'),
                                            'dtrain_nb.training.parity._count_rows': ( 'api/training/parity.html#_count_rows',
                                                                                       'dtrain_nb/training/parity.py'),
+                                           'dtrain_nb.training.parity._limits': ( 'api/training/parity.html#_limits',
+                                                                                  'dtrain_nb/training/parity.py'),
                                            'dtrain_nb.training.parity._rank_batch': ( 'api/training/parity.html#_rank_batch',
                                                                                       'dtrain_nb/training/parity.py'),
                                            'dtrain_nb.training.parity._reference_gradients': ( 'api/training/parity.html#_reference_gradients',

@@ -137,11 +137,12 @@ class MetricSums:
         """Add a micro-batch's means. With no weight they count for nothing, even if NaN."""
         for name, value in metrics.items():
             value = value.detach().reshape(()).float() if torch.is_tensor(value) else float(value)
+            total: Scalar = 0.0
             if isinstance(weight, Tensor):
-                value = torch.where(weight != 0, value * weight, 0)
-            else:
-                value = value * weight if weight else 0.0
-            self.totals[name] = self.totals.get(name, 0.0) + value
+                total = torch.where(weight != 0, value * weight, 0)
+            elif weight:
+                total = value * weight
+            self.totals[name] = self.totals.get(name, 0.0) + total
             self.weights[name] = self.weights.get(name, 0.0) + weight
 
     def terms(self, known: Sequence[str]) -> dict[str, Scalar]:
@@ -291,12 +292,13 @@ class StepSums:
 
     def terms(self, known_metrics: Sequence[str]) -> dict[str, Scalar]:
         """What to sum over the ranks."""
-        # All ranks hold the same estimate, so one rank's is their sum.
-        sends_estimate = current_mesh().rank == 0
+        estimate: Scalar = 0.0
+        if self.estimate is not None and current_mesh().rank == 0:
+            estimate = self.estimate  # all ranks hold the same, so one rank's is their sum
         return {
             "total": self.total,
             "count": self.count,
-            "estimate": self.estimate if sends_estimate and self.estimate is not None else 0.0,
+            "estimate": estimate,
             "n": len(self.tokens),
             "sum(tokens)": sum(self.tokens),
             "sum(tokens**2)": sum(each**2 for each in self.tokens),

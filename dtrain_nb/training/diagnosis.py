@@ -105,8 +105,10 @@ class Tracer:
     def first_fault(self) -> Fault | None:
         """The first non-finite value, if any reached the loss or a weight's gradient."""
         faults = self.faults
+        if "loss" not in faults and "weight" not in faults:
+            return None
         if "loss" not in faults:
-            return faults["backward"] if "weight" in faults else None
+            return faults["backward"]
         first = faults.get("forward", faults["loss"])
         if len(first.rows) == self.samples:  # another tensor may have a row for each sample
             others = (faults[kind].rows for kind in ("input", "backward") if kind in faults)

@@ -43,7 +43,7 @@ def modules_of(model: Any) -> dict[str, nn.Module]:
 
 def trainable_parameters(model: Model) -> dict[str, nn.Parameter]:
     """The parameters that need gradients, by the names that checkpoints use."""
-    found = {}
+    found: dict[str, nn.Parameter] = {}
     for key, module in modules_of(model).items():
         prefix = f"{key}." if isinstance(model, Mapping) else ""
         found |= {prefix + n: p for n, p in named_parameters(module).items() if p.requires_grad}

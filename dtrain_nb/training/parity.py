@@ -73,7 +73,16 @@ class ParityReport:
             ]
         )
 
-# %% ../../nbs/api/training/parity.ipynb #68d259b7
+# %% ../../nbs/api/training/parity.ipynb #f4cb83a3
+def _limits(config: FSDPConfig) -> tuple[float, float]:
+    """The `floor` of `_relative_errors` and the default tolerance, at the precision of `config`."""
+    if config.fp8_matmul:
+        return 0.1, 0.3
+    if config.mixed_precision_dtype is not None:
+        return 0.1, 0.1
+    return 0.01, 1e-4
+
+
 def _relative_errors(
     model: nn.Module, expected: dict[str, torch.Tensor], factor: float, floor: float
 ) -> dict[str, float]:
@@ -108,7 +117,9 @@ def _take(value: Any, rows: int, part: slice) -> Any:
         shared = {k for k in ("img_ids", "txt_ids") if getattr(value.get(k), "ndim", 0) == 2}
         return {k: v if k in shared else _take(v, rows, part) for k, v in value.items()}
     if isinstance(value, torch.Tensor):
-        return value[part].clone() if value.shape[:1] == (rows,) else value.clone()
+        if value.shape[:1] == (rows,):
+            value = value[part]
+        return value.clone()
     if isinstance(value, list) and len(value) == rows:
         return value[part]
     return value
@@ -156,10 +167,10 @@ def _reference_gradients(
             "sample_randn and sample_rand, and set dropout to 0 in the model's config."
         )
     loss.backward()
-    grads = {
-        name: (torch.zeros_like(p) if p.grad is None else p.grad).cpu()
-        for name, p in trainable_parameters(model).items()
-    }
+    grads = {}
+    for name, parameter in trainable_parameters(model).items():
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        grads[name] = grad.cpu()
     if not any(grad.any() for grad in grads.values()):
         raise ConfigError("All gradients are 0 for this batch, so there is nothing to compare.")
     return first, grads
@@ -182,7 +193,6 @@ def check_parity(
     world = init_distributed()
     sp = sequence_parallel
     config = fsdp_config or FSDPConfig(mixed_precision_dtype=None)
-    exact = config.mixed_precision_dtype is None and not config.fp8_matmul
     with together(), without_tf32():
         rows = _count_rows(batch)
         batch = to_device({"sample_seed": torch.arange(rows), **batch}, world.device)
@@ -202,15 +212,17 @@ def check_parity(
         same=partial(math.isclose, rel_tol=1e-5),
     )
 
-    model = fsdp_wrapper(sp.apply(model) if sp else model, config)
-    mine = _rank_batch(batch, rows, sp.mesh if sp else current_mesh())
+    mesh = current_mesh()
+    if sp is not None:
+        model = sp.apply(model)
+        mesh = sp.mesh
+    model = fsdp_wrapper(model, config)
     with without_tf32():
-        sums = accumulate(loss_fn, model, [mine], sp)
+        sums = accumulate(loss_fn, model, [_rank_batch(batch, rows, mesh)], sp)
     total, count = sum_over_ranks(sums.total, sums.count, dtype=sums.total.dtype).tolist()
     factor = 1.0 if sums.estimate is None else sums.estimate.item() / count
-    errors = _relative_errors(model, expected, factor, floor=0.01 if exact else 0.1)
+    floor, default_tolerance = _limits(config)
+    errors = _relative_errors(model, expected, factor, floor)
     if tolerance is None:
-        tolerance = 1e-4 if exact else 0.1
-        if config.fp8_matmul:
-            tolerance = 0.3
+        tolerance = default_tolerance
     return ParityReport(errors, total / count, reference_loss, tolerance)

@@ -116,7 +116,10 @@ class RunState:
             self.diverged = False
         # An overflow is no fault while the loss scale can still come down.
         searching = counted and self.loss_scale is not None and self.loss_scale.value > 1
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped and not searching else 0
+        if skipped and not searching:
+            self.skipped_in_a_row += 1
+        else:
+            self.skipped_in_a_row = 0
         if self.loss_scale is not None and counted:
             self.loss_scale.update(overflow=skipped)
 

@@ -68,7 +68,10 @@ def _captions(rows: list[Arguments]) -> list[str]:
     """A name for each sample: its prompt, with a number where that repeats."""
     texts = [row["prompt"] for row in rows]
     counts = Counter(texts)
-    return [f"{text} #{i}".strip() if counts[text] > 1 else text for i, text in enumerate(texts, 1)]
+    for index, text in enumerate(texts):
+        if counts[text] > 1:
+            texts[index] = f"{text} #{index + 1}".strip()
+    return texts
 
 # %% ../../nbs/api/training/samples.ipynb #6be847b7
 def _images(arguments: Arguments) -> list[Any]:
@@ -121,7 +124,9 @@ def _encoded(encoders: TextEncoders, arguments: Arguments) -> Arguments:
 def _encode_prompts(pipeline: Any, calls: list[Arguments]) -> list[Arguments]:
     def encode(mine: Sequence[Arguments]) -> list[Arguments]:
         encoders = TextEncoders(pipeline, calls[0].get("max_sequence_length"))
-        with on_device(encoders.text_models if mine else [], current_world().device):
+        if not mine:  # spare this rank's GPU the text encoders
+            return []
+        with on_device(encoders.text_models, current_world().device):
             return [_encoded(encoders, arguments) for arguments in mine]
 
     return map_over_ranks(calls, encode)
@@ -153,7 +158,10 @@ def _with_model(parts: Arguments, places: Sequence[str], model: Model) -> Argume
             "trainer trains. Put each into the pipeline before log_samples is called, or give the "
             "trainer a dict with those keys."
         )
-    return {n: p.module if isinstance(p, DistributedDataParallel) else p for n, p in parts.items()}
+    for name, part in parts.items():
+        if isinstance(part, DistributedDataParallel):
+            parts[name] = part.module
+    return parts
 
 # %% ../../nbs/api/training/samples.ipynb #6eaa8eab
 def _cast(value: Any, dtype: torch.dtype, device: torch.device | None = None) -> Any:

@@ -192,12 +192,16 @@ def resume_run(checkpointer: Checkpointer, resume: str | int, rewinding: bool = 
         return
     before = run_settings(entries)
     edits = [] if rewinding else _edited_settings(entries)
-    step = checkpointer.resume(_step_to_resume(checkpointer) if isinstance(resume, str) else resume)
+    if isinstance(resume, str):
+        step = checkpointer.resume(_step_to_resume(checkpointer))
+    else:
+        step = checkpointer.resume(resume)
     if not step and not checkpointer.steps():
         return
     for item, index, key, value in edits:
         _group(item, index)[key] = value
-    message = f"{'Rewound to' if rewinding else 'Resumed from'} step {step} in {folder}."
+    verb = "Rewound to" if rewinding else "Resumed from"
+    message = f"{verb} step {step} in {folder}."
     overridden = [
         f"{name} is {value!r}, not {before[name]!r}"
         for name, value in run_settings(entries).items()
@@ -279,11 +283,13 @@ def confirm_save(checkpointer: Checkpointer, wait: bool = False) -> bool:
     if in_flight.get(checkpointer.folder) is save:
         failure_of_save(checkpointer.folder)  # so that no later call raises it
     del _requested[checkpointer]
-    outcomes = gather_objects((True, None) if save is None else (save.committed, save.error))
-    committed = outcomes[0][0]  # rank 0 commits
-    failure = next((error for _, error in outcomes if error), "a rank could not write its part")
-    _report_save(checkpointer, request.step, None if committed else failure)
-    return committed
+    outcome = (True, None) if save is None else (save.committed, save.error)
+    committed, errors = zip(*gather_objects(outcome), strict=True)
+    failure = None
+    if not committed[0]:  # rank 0 commits
+        failure = next(filter(None, errors), "a rank could not write its part")
+    _report_save(checkpointer, request.step, failure)
+    return failure is None
 
 # %% ../../nbs/api/training/saving.ipynb #f0c2d514
 def _save_after_error(checkpointer: RunCheckpointer, state: RunState, token: str) -> None:

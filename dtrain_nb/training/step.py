@@ -109,8 +109,10 @@ def _count_tokens(model: Model, batch: Batch) -> torch.Tensor | int:
     """The tokens in `batch` that aren't padding; 0 if it has no tokens."""
     ids = batch.get("input_ids")
     if torch.is_tensor(ids):
-        mask: Any = batch.get("attention_mask")
-        return mask.count_nonzero() if getattr(mask, "shape", None) == ids.shape else ids.numel()
+        mask = batch.get("attention_mask")
+        if torch.is_tensor(mask) and mask.shape == ids.shape:
+            return mask.count_nonzero()
+        return ids.numel()
     if "latents" in batch:
         for module in modules_of(model).values():
             family = family_of(module)
@@ -242,12 +244,14 @@ class Stepper:
             for backup in backups:
                 backup.restore_if_non_finite()
         rates = throughput(summed, time.perf_counter() - started)
-        rates["loss_scale"] = scale if state.loss_scale else None
+        if state.loss_scale:
+            rates["loss_scale"] = scale
         logger.log(step, **metrics, **rates, total_steps=self.total_steps)
 
         result = StepResult(requests, counted=bool(summed["count"]))
         if state.skipped_in_a_row:
-            problem, lines = "its loss counted nothing, as with no labelled token", []
+            problem = "its loss counted nothing, as with no labelled token"
+            lines: list[str] = []
             if result.counted:
                 data.seek(state.position - 1)
                 problem, lines = _explain_nan(loss_fn, self.model, data, scale, rng)

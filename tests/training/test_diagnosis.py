@@ -71,7 +71,7 @@ class Rooted(toy.Block):
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
-def test_a_bad_gradient_is_laid_at_its_module(pools, recompute):
+def test_a_bad_gradient_is_traced_to_its_module(pools, recompute):
     def run():
         model = toy.shard(nn.Sequential(Rooted(), Rooted()), recompute=recompute)
         return report(model, size, photos(0))[0]

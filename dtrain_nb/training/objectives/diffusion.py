@@ -209,8 +209,8 @@ def predict(
     dtype = next(w.dtype for w in weights if w.is_floating_point() and w.dtype.itemsize > 1)
     given = {key: conditions[key] for key in family.text_keys}
     given |= {key: batch[key] for key in family.condition_keys if key in batch}
-    cast = {key: x.to(dtype) if x.is_floating_point() else x for key, x in given.items()}
-    return family.predict(model, noisy.to(dtype), time, {**conditions, **cast}).to(noisy.dtype)
+    given |= {key: x.to(dtype) for key, x in given.items() if x.is_floating_point()}
+    return family.predict(model, noisy.to(dtype), time, {**conditions, **given}).to(noisy.dtype)
 
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #8a4ef76a
 def _range_to_train(served: tuple[float, float] | None, asked: Any) -> tuple[float, float]:
