@@ -143,7 +143,7 @@ def fake_mode() -> FakeTensorMode:
 
 def real_tensors() -> AbstractContextManager[Any]:
     """A context outside all dispatch modes, in which new tensors have values."""
-    return _disable_current_modes()  # type: ignore[no-any-return]
+    return _disable_current_modes()
 
 
 def init_fake_process_group(size: int) -> None:
