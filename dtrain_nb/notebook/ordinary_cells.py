@@ -189,7 +189,8 @@ class _Writes:
     """Finds what a shell's running cell has written, even where no value has changed."""
 
     def __init__(self, shell: Any, history: History) -> None:
-        self._shell, self._history = shell, history
+        self._shell = shell
+        self._history = history
         self.marks = Marks()
         # Whether an ordinary cell may run distributed ones, as a sweep in a loop does.
         self._has_sweeps = "run_cell_magic" in "".join(shell.history_manager.input_hist_raw)
@@ -236,7 +237,8 @@ class OrdinaryCells:
     """Keeps the `history` of a shell. `session()` gives the running ranks, if there are any."""
 
     def __init__(self, shell: Any, session: Callable[[], Session | None]) -> None:
-        self._shell, self._session = shell, session
+        self._shell = shell
+        self._session = session
         earlier = shell.history_manager.input_hist_parsed
         seeds = Seeds(shell.user_ns, "\n".join(earlier))
         self.history = History(shell.user_ns, ProcessSettings(seeds))

@@ -67,7 +67,10 @@ class Plan:
     def __init__(
         self, history: History, table: ObjectTable, held: Sequence[Variables], names: Names
     ) -> None:
-        self.history, self.table, self.held, self.names = history, table, held, names
+        self.history = history
+        self.table = table
+        self.held = held
+        self.names = names
         self.namespace = history.namespace
         self.values: dict[Place, Any] = {}
         self.receivers: dict[Place, set[int]] = {}  # the ranks that get each value
@@ -166,7 +169,8 @@ class EditFinder:
     """Finds the notebook's changes in place to the parts in `table`."""
 
     def __init__(self, history: History, table: ObjectTable) -> None:
-        self._history, self._table = history, table
+        self._history = history
+        self._table = table
         self._checked: dict[PartGroup, int] = {}  # when
         self.orphans: dict[int, Any] = {}  # edited parts that the notebook may no longer hold
 
@@ -407,7 +411,7 @@ def _deliver(
         variant = (tuple(places), frozenset(diff.missing))
         if variant not in packed:
             values = {place: plan.values[place] for place in places if place not in copied}
-            copies = {place: plan.values[place] for place in places if place in copied}
+            copies = {name: plan.pushed[name] for name in copied}
             packed[variant] = packer.pack(values, copies, diff.missing)
         names = [place for place in places if isinstance(place, str)]
         dropped = {name for name in plan.dropped if rank in plan.outdated(name)}
@@ -427,7 +431,9 @@ class Surroundings:
     """Sends the ranks the kernel's folder, path, environment, modules and settings."""
 
     def __init__(self, history: History, table: ObjectTable, ranks: Ranks) -> None:
-        self._history, self._table, self._ranks = history, table, ranks
+        self._history = history
+        self._table = table
+        self._ranks = ranks
         self._sent = (os.getcwd(), list(sys.path), dict(os.environ))
         self._settings_sent = dict.fromkeys((*SETTINGS, "seeds"), 0)  # when
         self.origins: dict[str, tuple[str, str]] = {}  # of the ranks' `from a import b`
@@ -478,12 +484,10 @@ class Surroundings:
             on_all_ranks.intersection_update(*self._ranks.run_on_all(tasks.imported, on_all_ranks))
         loads = []
         for load, replaced in log:
-            keys = {}
-            if load.module in on_all_ranks:
-                for name, definition in list(replaced.items()):
-                    keys[name] = new_key()
-                    self._table.add(keys[name], definition, PartGroup(f"<{load.module}>", 0))
-                self._table.mark_synced(keys.values())
+            old = dict(replaced.items()) if load.module in on_all_ranks else {}
+            keys = {name: new_key() for name in old}
+            group = PartGroup(f"<{load.module}>", 0)
+            self._table.add_synced({keys[name]: old[name] for name in old}, group)
             loads.append(replace(load, keys=keys))
         return loads
 
@@ -527,14 +531,15 @@ class Mirror:
     """Keeps what `ranks` use of the notebook up to date. Fresh ranks need a fresh mirror."""
 
     def __init__(self, history: History, ranks: Ranks) -> None:
-        self.history, self.ranks = history, ranks
+        self.history = history
+        self.ranks = ranks
         self.table = ObjectTable()
         self.edits = EditFinder(history, self.table)
         self.conflicts = Conflicts(history)
         self.surroundings = Surroundings(history, self.table, ranks)
         self.pulled: dict[str, int] = {}  # when
         self._read_by_functions: set[str] = set()  # on the ranks, and so perhaps in any cell
-        self._imported: set[str] = set()
+        self._imported: set[str] = set()  # submodules
         self._assigned: dict[ModulePath, int] = {}  # the assignments into modules that were sent
 
     def sync(
@@ -603,8 +608,6 @@ class Mirror:
         self.pulled[name] = self.history.tick()
         group = PartGroup(name, self.pulled[name])
         parts = {new_key(): part for part in own_parts(value)}
-        for key, part in parts.items():
-            self.table.add(key, part, group)
-        self.table.mark_synced(parts)
+        self.table.add_synced(parts, group)
         if parts and not (paired and _pair_with_ranks(self.ranks, self.table, group)):
             self.conflicts.unpaired.add(group)

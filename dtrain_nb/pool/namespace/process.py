@@ -188,21 +188,21 @@ class Setting:
 
 
 def _one_value(
-    module: str,
-    setter: str,
-    default: Any,
-    read: Callable[[Any], Any],
-    write: Callable[[Any, Any], object] | None = None,  # by default, a call of `module.<setter>`
+    module: str, setter: str, default: Any, read: Callable[[Any], Any], write: Callable[..., object]
 ) -> Setting:
     """A setting with a single entry, whose key is the empty string."""
+    return Setting(
+        module, setter, lambda m: {"": read(m)}, lambda m, _, v: write(m, v), lambda *_: default
+    )
 
-    def write_entry(imported: Any, _: str, value: Any) -> None:
-        if write:
-            write(imported, value)
-        else:
-            getattr(imported, setter)(value)
 
-    return Setting(module, setter, lambda m: {"": read(m)}, write_entry, lambda *_: default)
+def _by_calls(module: str, getter: str, setter: str, default: Any) -> Setting:
+    """A single value that `module` has functions for. A rank calls the first of the setters."""
+
+    def write(imported: Any, value: Any) -> None:
+        getattr(imported, setter.partition("|")[0])(value)
+
+    return _one_value(module, setter, default, methodcaller(getter), write)
 
 # %% ../../../nbs/api/pool/namespace/process.ipynb #eae10bf4
 def _read_switch(torch: Any, path: str) -> Any:
@@ -246,8 +246,7 @@ def _cudnn_flag(name: str, default: bool) -> Setting:
 
 
 def _attention_kernel(name: str) -> Setting:
-    read = methodcaller(f"{name}_sdp_enabled")
-    return _one_value("torch.backends.cuda", f"enable_{name}_sdp", True, read)
+    return _by_calls("torch.backends.cuda", f"{name}_sdp_enabled", f"enable_{name}_sdp", True)
 
 
 _TORCH = {
@@ -265,14 +264,13 @@ _TORCH = {
         _default_device,
         lambda torch, name: torch.set_default_device(None if name == "cpu" else name),
     ),
-    "deterministic mode": _one_value(
+    "deterministic mode": _by_calls(
         "torch",
-        "use_deterministic_algorithms|set_deterministic_debug_mode|enable_full_determinism",
+        "get_deterministic_debug_mode",
+        "set_deterministic_debug_mode|use_deterministic_algorithms|enable_full_determinism",
         0,
-        lambda torch: torch.get_deterministic_debug_mode(),
-        lambda torch, mode: torch.set_deterministic_debug_mode(mode),
     ),
-    "grad mode": _one_value("torch", "set_grad_enabled", True, methodcaller("is_grad_enabled")),
+    "grad mode": _by_calls("torch", "is_grad_enabled", "set_grad_enabled", True),
     "anomaly detection": _one_value(
         "torch",
         "set_detect_anomaly",
@@ -470,9 +468,7 @@ _NUMPY_PRINT_DEFAULTS = {
 SETTINGS = {
     **_TORCH,
     **_LOGGING,
-    "the recursion limit": _one_value(
-        "sys", "setrecursionlimit", 1000, methodcaller("getrecursionlimit")
-    ),
+    "the recursion limit": _by_calls("sys", "getrecursionlimit", "setrecursionlimit", 1000),
     # Every call changes a filter's address, so this needs no setter; its pattern never matches.
     "the warnings filters": Setting("warnings", "(?!)", _read_filters, _write_filter),
     "NumPy's print options": Setting(

@@ -14,7 +14,7 @@ import pickle
 import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -297,6 +297,12 @@ class ObjectTable:
         self.forget([key])
         self._entries[key] = self.groups[group][key] = _Entry(_hold(part), id(part), group)
         self._keys[id(part)] = key
+
+    def add_synced(self, parts: Mapping[int, Any], group: PartGroup) -> None:
+        """Register `parts` by key, as they are now."""
+        for key, part in parts.items():
+            self.add(key, part, group)
+        self.mark_synced(parts)
 
     def forget(self, keys: Iterable[int]) -> None:
         """Stop tracking these parts."""

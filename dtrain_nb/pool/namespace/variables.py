@@ -229,13 +229,16 @@ class UpdatePacker:
         classes: Iterable[type],  # of the notebook, that some rank lacks
         refs: Mapping[int, ModelRef],
     ) -> None:
-        self.table, self.time, self.edits, self.refs = table, time, edits, refs
+        self.table = table
+        self.time = time
+        self.edits = edits
+        self.refs = refs
         self.classes = sorted(classes, key=lambda cls: len(cls.__mro__))  # bases first
         self._registered: set[int] = set()  # by this packer, so no rank has them yet
         self._lacking: set[int] = set()  # the keys that can't stand for their parts
 
     def pack(
-        self, values: Mapping[Place, Any], copies: Mapping[Place, Any], missing: set[int]
+        self, values: Mapping[Place, Any], copies: Mapping[str, Any], missing: set[int]
     ) -> list[Packed]:
         """The two pickles for a rank that lacks the parts with the keys in `missing`."""
         table = self.table
@@ -293,7 +296,8 @@ def _patch(part: Any, state: Any, table: ObjectTable) -> Any:
         return None
     old = list(dict.values(part)) if isinstance(part, dict) else state_of(part)[0]
     set_state(part, state)
-    items = [[], *old]  # nothing else holds the first, so its count is what this function adds
+    # Nothing else holds the first item, so its count is what this function adds.
+    items: list[Any] = [[], *old]
     counts = [sys.getrefcount(item) for item in items]
     for item, references in zip(items, counts, strict=True):
         if references > counts[0] + 1 and table.key_of(item) is None:  # `old` adds one more
@@ -354,13 +358,11 @@ class _Replicas:
         parts = own_parts(value)
         if [type(part).__name__ for part in parts] != [type_name for _, type_name in pulled]:
             return None
-        for (key, _), part in zip(pulled, parts, strict=True):
-            old_key = self.table.key_of(part)
-            if old_key is not None:  # it is no longer the replica of what was sent earlier
-                self.changed.add(self.table.group_of(old_key))
-                self.table.forget([old_key])
-            self.table.add(key, part, group)
-        self.table.mark_synced(key for key, _ in pulled)
+        # They are no longer the replicas of what the notebook sent earlier.
+        self.changed |= self.table.groups_of(parts)
+        self.table.forget(filter(None, map(self.table.key_of, parts)))
+        keys = [key for key, _ in pulled]
+        self.table.add_synced(dict(zip(keys, parts, strict=True)), group)
         return probe(value).digest
 
 # %% ../../../nbs/api/pool/namespace/variables.ipynb #b6fdfa87
