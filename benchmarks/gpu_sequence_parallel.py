@@ -14,7 +14,7 @@ from benchmarks.workloads import need_gpu
 from dtrain_nb import SequenceParallel
 from dtrain_nb.attention.algorithms.partition import Partition
 from dtrain_nb.attention.algorithms.passes import Backward, Forward, plan_for
-from dtrain_nb.attention.kernels.cuda import Flash
+from dtrain_nb.attention.kernels.adapters import Flash
 from dtrain_nb.attention.kernels.dispatch import KERNELS
 
 RANKS, TOKENS, STEP_TOKENS = 8, 65_536, 32_768

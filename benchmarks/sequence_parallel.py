@@ -15,8 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from benchmarks.report import Row, report
 from dtrain_nb import Pool, SequenceParallel
 from dtrain_nb.attention.algorithms.partition import Partition
-from dtrain_nb.attention.drawing import causal_work
-from dtrain_nb.attention.layout import Layout
+from dtrain_nb.attention.layout import Layout, causal_work
 
 RANKS, HEADS, DIM, REPEATS = 2, 2, 64, 7
 

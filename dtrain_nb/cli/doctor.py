@@ -87,7 +87,7 @@ def _describe_device() -> str:
 
 
 def _check_attention() -> str:
-    from dtrain_nb.attention.kernels.selfcheck import check_kernel
+    from dtrain_nb.attention.kernels.dispatch import check_kernel
     from dtrain_nb.runtime.world import current_world
 
     return check_kernel(current_world().device)

@@ -8,18 +8,18 @@ _HOMES = {
     "Accelerator": "compat.stand_ins",
     "AutoModelForCausalLM": "compat.stand_ins",
     "CrossEntropyLoss": "compat.stand_ins",
-    "Qwen2ForCausalLM_RingAttn": "compat.qwen2_ring",
+    "Qwen2ForCausalLM_RingAttn": "compat.stand_ins",
     "apply_seq_parallel_monkey_patch": "compat.easy_context",
     "apply_unsloth_offloaded_gradient_checkpoint_monkey_patch": "compat.easy_context",
     "contain_invalid_grad": "training.update",
-    "deepspeed_zero_init_disabled_context_manager": "compat.zero_init",
-    "import_from_transformers_modules": "compat.model_code",
+    "deepspeed_zero_init_disabled_context_manager": "compat.script_helpers",
+    "import_from_transformers_modules": "compat.script_helpers",
     "is_distributed_training": "runtime.world",
     "patch_npu_diffusers_get_1d_rotary_pos_embed": "runtime.devices",
-    "patch_npu_record_stream": "compat.record_stream",
+    "patch_npu_record_stream": "compat.script_helpers",
     "prepare_dataloader": "compat.easy_context",
     "prepare_seq_parallel_inputs": "compat.easy_context",
-    "remove_excess_checkpoints": "compat.old_checkpoints",
+    "remove_excess_checkpoints": "compat.script_helpers",
 }
 
 __all__ = [
@@ -50,12 +50,12 @@ if TYPE_CHECKING:
         prepare_dataloader,
         prepare_seq_parallel_inputs,
     )
-    from .model_code import import_from_transformers_modules
-    from .old_checkpoints import remove_excess_checkpoints
-    from .qwen2_ring import Qwen2ForCausalLM_RingAttn
-    from .record_stream import patch_npu_record_stream
+    from .script_helpers import import_from_transformers_modules
+    from .script_helpers import remove_excess_checkpoints
+    from .stand_ins import Qwen2ForCausalLM_RingAttn
+    from .script_helpers import patch_npu_record_stream
     from .stand_ins import Accelerator, AutoModelForCausalLM, CrossEntropyLoss
-    from .zero_init import deepspeed_zero_init_disabled_context_manager
+    from .script_helpers import deepspeed_zero_init_disabled_context_manager
 
 
 def __getattr__(name: str) -> Any:

@@ -9,14 +9,14 @@ __all__ = ['SEQ_ALGOS', 'FAMILIES', 'prepare_seq_parallel_inputs', 'run_split', 
 
 # %% ../../nbs/api/compat/easy_context.ipynb #663d3200
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from ..attention.algorithms.p2p import ONE_BATCH, sequence_group
+from ..attention.agreement import ONE_BATCH
 from dtrain_nb.attention.algorithms.partition import (
     ALGORITHMS,
     Partition,
@@ -24,14 +24,15 @@ from dtrain_nb.attention.algorithms.partition import (
     checked_degree,
     choose,
 )
-from ..attention.integrations.causal_lm import Routing, by_name
-from ..attention.integrations.lm_batches import Shard, number_documents
+from ..attention.language import Shard, SplitAttention, by_name
 from ..attention.layout import Layout
+from ..models.batch_keys import number_documents
 from ..models.causal_lm import IGNORED
 from ..runtime.collectives import check_same, digest, gather_results
 from ..runtime.errors import ConfigError, check_choice, require
-from ..runtime.internals.patches import Patch, applied_once
-from ..runtime.world import current_world
+from ..runtime.internals.patches import Patch, applied_once, wrap
+from ..runtime.internals.transformers_attention import force_checkpoint_function
+from ..runtime.mesh import Mesh, current_mesh
 from ..sharding.recompute import offload_checkpoint
 
 # %% ../../nbs/api/compat/easy_context.ipynb #dce069bb
@@ -46,7 +47,8 @@ def _layout(algo: str, length: int, rank: int, ranks: int) -> Layout:
         algo, ulysses_degree = "hybrid", ranks // _usp["ring_degree"]
     degree = checked_degree(algo, None, None, ranks)
     algo, ulysses_degree = choose(algo, degree, ulysses_degree, None, machine=degree)
-    return Layout(Partition(algo, degree, ulysses_degree, (length,)), rank % degree)
+    mesh = Mesh(rank, ranks, sequence_size=degree)
+    return Layout(Partition(algo, degree, ulysses_degree, (length,)), mesh.sequence_rank)
 
 
 def _named(algo: str) -> str:
@@ -75,7 +77,9 @@ def prepare_seq_parallel_inputs(
     ids, positions = (layout.split(t, 1).to(device) for t in (input_ids, position_ids))
     # A patched model checks that all ranks split the same batch, in the same way.
     vars(ids)["split_from"] = _named(seq_algo), digest([input_ids, position_ids, _named(seq_algo)])
-    targets = None if target_ids is None else layout.split(target_ids, 1, fill=IGNORED).to(device)
+    targets = None
+    if target_ids is not None:
+        targets = layout.split(target_ids, 1, fill=IGNORED).to(device)
     return {"local_input_ids": ids, "local_position_ids": positions, "local_target_ids": targets}
 
 # %% ../../nbs/api/compat/easy_context.ipynb #7d1e17d7
@@ -92,36 +96,42 @@ def _check_inputs(algo: str, inputs: dict[str, Any]) -> None:
 
 
 def _shard_of(algo: str, inputs: dict[str, Any]) -> Shard:
-    world, ids = current_world(), inputs.get("input_ids")
-    origin = getattr(ids, "split_from", None)
+    ids = inputs.get("input_ids")
+    _, whole_rows = getattr(ids, "split_from", (None, None))
 
-    def describe() -> tuple[int, Any, bytes]:
+    def describe() -> tuple[int, bytes | None, bytes]:
         _check_inputs(algo, inputs)
-        return inputs["position_ids"].shape[1], origin, digest([ids, inputs["position_ids"]])
+        return inputs["position_ids"].shape[1], whole_rows, digest([ids, inputs["position_ids"]])
 
     sizes, origins, shards = zip(*gather_results(describe), strict=True)
-    check_same([{"their whole rows": origin and origin[1]} for origin in origins], ONE_BATCH)
-    if world.size > 1 and origin is None and len(set(shards)) == 1:
-        raise ConfigError("All ranks got the same, unsplit batch. Use prepare_seq_parallel_inputs.")
-    if world.size > 1:
-        sequence_group(world.size)
-    layout = _layout(algo, sum(sizes), world.rank, world.size)
+    check_same([{"their whole rows": origin} for origin in origins], ONE_BATCH)
+    mesh = current_mesh(sequence_size=len(sizes))
+    if mesh.size > 1:
+        if whole_rows is None and len(set(shards)) == 1:
+            raise ConfigError(
+                "All ranks got the same, unsplit batch. Use prepare_seq_parallel_inputs."
+            )
+        mesh.sequence_group()  # making it takes all ranks, and all are here
+    layout = _layout(algo, sum(sizes), mesh.rank, mesh.size)
     whole = layout.gather(inputs["position_ids"], 1).cpu()
     # Only a restart separates documents here, since some such scripts skip positions on purpose.
     return Shard(layout, None, number_documents(whole.diff() <= 0), int(whole.max()))
 
-# %% ../../nbs/api/compat/easy_context.ipynb #10016a40
+# %% ../../nbs/api/compat/easy_context.ipynb #cbbc1c70
+_SPLIT = "_split_attention"  # on a model that has run under a patch
+
+
 def run_split(
     algo: str, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call the `forward` of a model without a head on this rank's shard of the tokens."""
     if "sequence_shard" in kwargs:  # SequenceParallel has this model
         return forward(*args, **kwargs)
-    if "_routing" not in vars(model):
-        vars(model)["_routing"] = Routing(model)
+    if _SPLIT not in vars(model):
+        vars(model)[_SPLIT] = SplitAttention(model)
     inputs = by_name(forward, args, kwargs)
     shard = _shard_of(algo, inputs)
-    return vars(model)["_routing"].run(forward, {**inputs, "sequence_shard": shard})
+    return vars(model)[_SPLIT].run(forward, {**inputs, "sequence_shard": shard})
 
 
 def run_without_labels(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -140,32 +150,28 @@ _in_force: dict[str, tuple[str, Patch]] = {}
 
 def _patch_family(algo: str, prefix: str) -> Patch:
     transformers = require("transformers", "Patching a model family")
-    body, whole = (getattr(transformers, prefix + end) for end in ("Model", "ForCausalLM"))
-    body_forward, whole_forward = body.forward, whole.forward
-    routed: WeakSet[nn.Module] = WeakSet()
+    split_models: WeakSet[nn.Module] = WeakSet()
 
-    @wraps(body_forward)
-    def split_body(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not patch.active:  # a wrapper on the instance may still hold this function
-            return body_forward(self, *args, **kwargs)
-        routed.add(self)
-        return run_split(algo, self, partial(body_forward, self), *args, **kwargs)
+    def body(forward: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        split_models.add(model)
+        return run_split(algo, model, partial(forward, model), *args, **kwargs)
 
-    @wraps(whole_forward)
-    def split_whole(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not patch.active:
-            return whole_forward(self, *args, **kwargs)
-        return run_without_labels(partial(whole_forward, self), *args, **kwargs)
+    def whole(forward: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return run_without_labels(partial(forward, model), *args, **kwargs)
+
+    patches = [
+        wrap(getattr(transformers, f"{prefix}Model"), "forward", body),
+        wrap(getattr(transformers, f"{prefix}ForCausalLM"), "forward", whole),
+    ]
 
     def undo() -> None:
-        body.forward, whole.forward = body_forward, whole_forward
-        for model in routed:
-            if routing := vars(model).pop("_routing", None):
-                routing.remove()
+        for patch in patches:
+            patch.undo()
+        for model in split_models:
+            if _SPLIT in vars(model):
+                vars(model).pop(_SPLIT).remove()
 
-    patch = Patch(undo)
-    body.forward, whole.forward = split_body, split_whole
-    return patch
+    return Patch(undo)
 
 
 def apply_seq_parallel_monkey_patch(
@@ -183,8 +189,10 @@ def apply_seq_parallel_monkey_patch(
         if algo == seq_algo and patch.active:
             return patch
         patch.undo()
-    splits = seq_algo != "data_parallel"
-    patch = _patch_family(seq_algo, FAMILIES[model]) if splits else Patch(lambda: None)
+    if seq_algo == "data_parallel":
+        patch = Patch(lambda: None)
+    else:
+        patch = _patch_family(seq_algo, FAMILIES[model])
     _in_force[model] = seq_algo, patch
     return patch
 
@@ -203,12 +211,4 @@ def prepare_dataloader(
 def apply_unsloth_offloaded_gradient_checkpoint_monkey_patch() -> Patch:
     """From now on, turning on a transformers model's checkpointing also offloads layer inputs."""
     base = require("transformers", "Offloaded checkpointing").PreTrainedModel
-    stock = base._set_gradient_checkpointing  # private, but both public switches end here
-
-    @wraps(stock)
-    def set_checkpointing(self: Any, enable: bool = True, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("gradient_checkpointing_func", None)
-        stock(self, enable, offload_checkpoint, *args[1:], **kwargs)
-
-    base._set_gradient_checkpointing = set_checkpointing
-    return Patch(lambda: setattr(base, "_set_gradient_checkpointing", stock))
+    return force_checkpoint_function(base, offload_checkpoint)

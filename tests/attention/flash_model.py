@@ -8,12 +8,13 @@ from collections import Counter
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
 from dtrain_nb.attention.algorithms import passes
-from dtrain_nb.attention.kernels import selfcheck, varlen
+from dtrain_nb.attention.kernels import dispatch
+from dtrain_nb.runtime.internals import torch_attention
 
 _LENGTHS = "SymInt max_q, SymInt max_k, float dropout_p, bool is_causal"
 _OPTIONS = "*, float? scale=None, SymInt? window_size_left=None, SymInt? window_size_right=None"
@@ -86,9 +87,12 @@ def _operators(release):
 def installed(release="2.13"):
     """CPU tensors take the variable-length path, to this model. Yields its counts of calls."""
     calls.clear()
+    aten, model = Mock(wraps=torch.ops.aten), _operators(release)[1]
+    aten._flash_attention_forward = model._flash_attention_forward
+    aten._flash_attention_backward = model._flash_attention_backward
     with (
-        patch.object(varlen, "aten", _operators(release)[1]),
+        patch.object(torch_attention, "aten", aten),
         patch.object(passes, "has_varlen", lambda q: q.numel() > 0),
-        patch.object(selfcheck, "has_varlen", lambda q: q.dtype == torch.float32),
+        patch.object(dispatch, "has_varlen", lambda q: q.dtype == torch.float32),
     ):
         yield calls

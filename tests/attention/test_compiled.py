@@ -9,9 +9,9 @@ from torch._dynamo.utils import counters
 
 from dtrain_nb import SequenceParallel, causal_lm_loss
 from tests import tiny
-from tests.attention.integrations.test_causal_lm import rows, stock_loss
-from tests.attention.integrations.test_diffusion import ODD, loss_of
 from tests.attention.models import shard, step_error
+from tests.attention.test_diffusion import ODD, loss_of
+from tests.attention.test_language import rows, stock_loss
 from tests.sharding.common import without_code_generation
 
 

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['QUERIES', 'KEYS', 'dist_flash_schedule', 'run_dist_flash']
 
-# %% ../../../nbs/api/attention/algorithms/dist_flash.ipynb #710236dd
+# %% ../../../nbs/api/attention/algorithms/dist_flash.ipynb #06c34f64
+from itertools import pairwise
+
 from .p2p import Transfer, receive_buffers
 from .passes import Pass, Tensors
 from .ring import Step
@@ -17,7 +19,9 @@ def dist_flash_schedule(ranks: int) -> list[Step]:
     def task(rank: int, step: int) -> tuple[int, int] | None:
         if rank >= step:
             return rank, rank - step
-        return None if 2 * step == ranks else (rank + ranks - step, rank)
+        if 2 * step == ranks:  # the later rank does this very block itself
+            return None
+        return rank + ranks - step, rank
 
     return [[task(rank, step) for rank in range(ranks)] for step in range(ranks // 2 + 1)]
 
@@ -38,7 +42,8 @@ def _remote_inputs(tasks: Step) -> list[tuple[int, int, int]]:
 def _fetch_inputs(pass_: Pass, tasks: Step) -> tuple[Transfer, list[Tensors]]:
     """Start sending a step's inputs. Returns the queries and keys that this rank will use."""
     own = pass_.queries, pass_.keys
-    sides, sends, receives = list(own), [], []
+    sides = list(own)
+    sends, receives = [], []
     for worker, owner, side in _remote_inputs(tasks):
         if owner == pass_.ring_rank:
             sends.append((worker, own[side]))
@@ -65,18 +70,22 @@ def _return_sums(
 # %% ../../../nbs/api/attention/algorithms/dist_flash.ipynb #17d62e91
 def run_dist_flash(pass_: Pass) -> tuple[Tensors, Tensors]:
     """Run a causal pass as DistFlashAttn. Returns the sums for this rank's queries and keys."""
-    schedule = [*dist_flash_schedule(pass_.ring_degree), []]  # an empty step for the last sums
+    me = pass_.ring_rank
+    schedule = dist_flash_schedule(pass_.ring_degree)
     own = [pass_.query_sums(pass_.queries), pass_.key_sums(pass_.keys)]
     queries, keys = pass_.queries, pass_.keys
-    sums_transfer, due = _return_sums(pass_, [], own, own)
-    for step, tasks in enumerate(schedule):
-        inputs_transfer, next_sides = _fetch_inputs(pass_, schedule[step + 1] if tasks else [])
-        sums = own
-        if tasks and (task := tasks[pass_.ring_rank]):
-            sums = [
-                own[QUERIES] if task[QUERIES] == pass_.ring_rank else pass_.query_sums(queries),
-                own[KEYS] if task[KEYS] == pass_.ring_rank else pass_.key_sums(keys),
-            ]
+    sums_transfer = Transfer(pass_.degree)  # nothing is under way yet
+    due: list[tuple[int, Tensors]] = []
+    for tasks, next_tasks in pairwise([*schedule, []]):
+        inputs_transfer, next_sides = _fetch_inputs(pass_, next_tasks)
+        task = tasks[me]
+        sums = list(own)
+        if task is not None:
+            # Another rank's side gets new sums, which go back to that rank.
+            if task[QUERIES] != me:
+                sums[QUERIES] = pass_.query_sums(queries)
+            if task[KEYS] != me:
+                sums[KEYS] = pass_.key_sums(keys)
             pass_.attend(task, queries, keys, (sums[QUERIES], sums[KEYS]))
         sums_transfer.wait()
         for side, terms in due:
@@ -84,4 +93,7 @@ def run_dist_flash(pass_: Pass) -> tuple[Tensors, Tensors]:
         sums_transfer, due = _return_sums(pass_, tasks, sums, own)
         inputs_transfer.wait()
         queries, keys = next_sides
+    sums_transfer.wait()
+    for side, terms in due:
+        pass_.add(own[side], terms)
     return own[QUERIES], own[KEYS]

@@ -29,12 +29,14 @@ def divide(count: int, parts: int) -> list[range]:
 # %% ../../../nbs/api/attention/algorithms/partition.ipynb #e27f925c
 def _take(spans: list[range], wanted: range) -> list[range]:
     """The items of the concatenated `spans` whose indices are in `wanted`."""
-    offsets = accumulate((len(span) for span in spans), initial=0)
-    pieces = (
-        span[max(wanted.start - at, 0) : max(wanted.stop - at, 0)]
-        for span, at in zip(spans, offsets, strict=False)
-    )
-    return [piece for piece in pieces if piece]
+    pieces = []
+    offset = 0
+    for span in spans:
+        piece = span[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)]
+        if piece:
+            pieces.append(piece)
+        offset += len(span)
+    return pieces
 
 # %% ../../../nbs/api/attention/algorithms/partition.ipynb #d89edfd2
 @dataclass(frozen=True)
@@ -58,11 +60,13 @@ class Partition:
     def spans(self, rank: int) -> list[list[range]]:
         """For each stream, the tokens of it that `rank` holds."""
         ring_rank, ulysses_rank = divmod(rank, self.ulysses_degree)
-        zigzag = self.algo in ("zigzag_ring_attn", "hybrid")
         result = []
         for length in self.padded:
-            chunks = divide(length, 2 * self.ring_degree if zigzag else self.ring_degree)
-            held = [chunks[ring_rank], chunks[-1 - ring_rank]] if zigzag else [chunks[ring_rank]]
+            if self.algo in ("zigzag_ring_attn", "hybrid"):
+                chunks = divide(length, 2 * self.ring_degree)
+                held = [chunks[ring_rank], chunks[-1 - ring_rank]]
+            else:
+                held = [divide(length, self.ring_degree)[ring_rank]]
             shares = divide(sum(map(len, held)), self.ulysses_degree)
             result.append(_take(held, shares[ulysses_rank]))
         return result
@@ -131,14 +135,21 @@ def choose(
     algo: str, degree: int, ulysses_degree: int | None, heads: int | None, machine: int
 ) -> tuple[str, int]:
     """The algorithm and its Ulysses degree, given key-value `heads` and ranks per `machine`."""
+    if algo == "ulysses_attn":
+        return algo, degree
     if algo not in ("auto", "hybrid"):
-        return algo, degree if algo == "ulysses_attn" else 1
+        return algo, 1
     if ulysses_degree is not None:
         return "hybrid", ulysses_degree
     if algo == "hybrid":
+        # The largest group that fits and still leaves a ring. Unknown heads set no limit.
         fitting = gcd(degree, machine, heads or degree)
         return algo, max((n for n in range(1, degree) if fitting % n == 0), default=1)
     if degree == 1:
         return "data_parallel", 1
-    size = gcd(degree, machine, heads or 1)
-    return {1: "zigzag_ring_attn", degree: "ulysses_attn"}.get(size, "hybrid"), size
+    size = gcd(degree, machine, heads or 1)  # with unknown heads only the ring is sure to balance
+    if size == 1:
+        return "zigzag_ring_attn", 1
+    if size == degree:
+        return "ulysses_attn", degree
+    return "hybrid", size

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .masks import Block, RangeMask, cover, range_mask
+from .masks import Block, RangeMask, cover, range_mask, varlen_cover
 from .partition import Partition
-from .sequences import varlen_cover
-from ..kernels.cpu import Operands
+from ..kernels.adapters import Operands
 from ..kernels.dispatch import block_backward, block_forward, merge
 from ..kernels.varlen import Varlen, has_varlen
 from ...runtime.tensors import sum_dtype
@@ -38,25 +37,38 @@ class BlockPlan:
         self, q_rank: int, kv_rank: int, device: torch.device = CPU, varlen: bool = False
     ) -> list[Block]:
         """The blocks for the queries of `q_rank` and the keys of `kv_rank`."""
-        if (key := (q_rank, kv_rank, device, varlen)) not in self._blocks:
+        key = q_rank, kv_rank, device, varlen
+        if key not in self._blocks:
             mask = self.mask.between(self.tokens[q_rank], self.tokens[kv_rank])
-            calls = varlen_cover(mask, device) if varlen else None
-            self._blocks[key] = cover(mask, device == CPU) if calls is None else calls
+            blocks = varlen_cover(mask, device) if varlen else None
+            if blocks is None:
+                blocks = cover(mask, on_cpu=device == CPU)
+            self._blocks[key] = blocks
         return self._blocks[key]
 
 # %% ../../../nbs/api/attention/algorithms/passes.ipynb #70dfd8a2
 @lru_cache(maxsize=8)
 def _cached_plan(
-    partition: Partition, batch: int, causal: bool, window: int | None, masks: tuple[bytes, ...]
+    partition: Partition,
+    batch: int,
+    causal: bool,
+    window: int | None,
+    key_mask: bytes,
+    document_ids: bytes,
 ) -> BlockPlan:
-    real = partition.real()
+    real = partition.real()  # the given masks leave out the dummy tokens
     keep = np.tile(real, (batch, 1))
     documents = np.zeros(keep.shape, np.int64)
-    for whole, data in zip((keep, documents), masks, strict=True):
-        if data:
-            whole[:, real] = np.frombuffer(data, whole.dtype).reshape(batch, -1)
-    ragged = bool(masks[1]) or (window is not None and window < len(real))
+    if key_mask:
+        keep[:, real] = np.frombuffer(key_mask, bool).reshape(batch, -1)
+    if document_ids:
+        documents[:, real] = np.frombuffer(document_ids, np.int64).reshape(batch, -1)
+    ragged = bool(document_ids) or (window is not None and window < len(real))
     return BlockPlan(partition, range_mask(keep, documents, causal, window), ragged)
+
+
+def _as_bytes(mask: Tensor | None, dtype: torch.dtype) -> bytes:
+    return b"" if mask is None else mask.to("cpu", dtype).numpy().tobytes()
 
 
 def plan_for(
@@ -68,11 +80,8 @@ def plan_for(
     documents: Tensor | None = None,
 ) -> BlockPlan:
     """The block plan under masks of shape (batch, whole length)."""
-    masks = tuple(
-        b"" if mask is None else mask.to("cpu", dtype).numpy().tobytes()
-        for mask, dtype in ((key_mask, torch.bool), (documents, torch.int64))
-    )
-    return _cached_plan(partition, batch, causal, window, masks)
+    masks = _as_bytes(key_mask, torch.bool), _as_bytes(documents, torch.int64)
+    return _cached_plan(partition, batch, causal, window, *masks)
 
 # %% ../../../nbs/api/attention/algorithms/passes.ipynb #e8cdd252
 Tensors = list[Tensor]
@@ -89,7 +98,9 @@ class Pass(ABC):
     def __init__(
         self, plan: BlockPlan, rank: int, scale: float, queries: Tensors, keys: Tensors
     ) -> None:
-        self.plan, self.scale, self.queries, self.keys = plan, scale, queries, keys
+        self.plan = plan
+        self.scale = scale
+        self.queries, self.keys = queries, keys
         self.degree, self.ring_degree = plan.partition.degree, plan.partition.ring_degree
         self.ring_rank, self.ulysses_rank = divmod(rank, plan.partition.ulysses_degree)
         self.varlen = plan.ragged and has_varlen(queries[0])
@@ -123,12 +134,13 @@ class Pass(ABC):
         q, *others = (t[block.rows, :, block.queries] for t in queries)
         k, v = (t[block.rows, :, block.keys] for t in keys)
         visible = None if block.mask is None else block.mask.dense(q.device)
-        return self.compute(
-            Operands(q, k, v, self.scale, block.causal, visible), others, block.varlen
-        )
+        x = Operands(q, k, v, self.scale, block.causal, visible)
+        return self.compute(x, others, block.varlen)
 
     def _as_sums(self, terms: Tensors) -> Tensors:
-        return [t.to(sum_dtype(t.dtype)) for t in terms] if self.ring_degree > 1 else terms
+        if self.ring_degree == 1:  # nothing will be added to them
+            return terms
+        return [t.to(sum_dtype(t.dtype)) for t in terms]
 
     @abstractmethod
     def query_sums(self, queries: Tensors) -> Tensors:
@@ -157,10 +169,11 @@ class Forward(Pass):
         return []
 
     def compute(self, x: Operands, others: Tensors, varlen: Varlen | None) -> Sums:
-        return list((varlen.forward if varlen else block_forward)(x)), []
+        run = varlen.forward if varlen else block_forward
+        return list(run(x)), []
 
     def add(self, sums: Tensors, terms: Tensors) -> None:
-        if sums:
+        if sums:  # the keys have none
             merge(*sums, *terms)
 
 
@@ -174,7 +187,8 @@ class Backward(Pass):
         return [_zeros(t) for t in keys]
 
     def compute(self, x: Operands, others: Tensors, varlen: Varlen | None) -> Sums:
-        dq, dk, dv = (varlen.backward if varlen else block_backward)(x, *others)
+        run = varlen.backward if varlen else block_backward
+        dq, dk, dv = run(x, *others)
         return [dq], [dk, dv]
 
     def add(self, sums: Tensors, terms: Tensors) -> None:

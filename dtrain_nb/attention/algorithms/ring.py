@@ -28,14 +28,17 @@ def _rotate(pass_: Pass, tensors: Tensors, next_owner: int) -> tuple[Transfer, T
 def run_ring(pass_: Pass) -> tuple[Tensors, Tensors]:
     """Run a pass as ring attention. Returns the sums for this rank's queries and keys."""
     me, steps = pass_.ring_rank, pass_.ring_degree
-    keys_transfer, keys = _rotate(pass_, pass_.keys if steps > 1 else [], me - 1)
+    if steps == 1:
+        return pass_.attend((me, me), pass_.queries, pass_.keys)
+    keys_transfer, keys = _rotate(pass_, pass_.keys, me - 1)
     query_sums, own_sums = pass_.attend((me, me), pass_.queries, pass_.keys)
-    sums_transfer = Transfer(pass_.degree)
+    sums_transfer = Transfer(pass_.degree)  # nothing is under way yet
     earlier: Tensors = []  # what other ranks have summed for the current keys
     for step in range(1, steps):
         owner = (me - step) % steps
         keys_transfer.wait()
-        keys_transfer, next_keys = _rotate(pass_, keys if step + 1 < steps else [], owner - 1)
+        to_pass_on = keys if step + 1 < steps else []  # after the last step they would be home
+        keys_transfer, next_keys = _rotate(pass_, to_pass_on, owner - 1)
         key_sums = pass_.key_sums(keys)
         pass_.attend((me, owner), pass_.queries, keys, (query_sums, key_sums))
         sums_transfer.wait()
@@ -44,6 +47,5 @@ def run_ring(pass_: Pass) -> tuple[Tensors, Tensors]:
         sums_transfer, earlier = _rotate(pass_, key_sums, owner - 1)
         keys = next_keys
     sums_transfer.wait()
-    if earlier:
-        pass_.add(own_sums, earlier)
+    pass_.add(own_sums, earlier)
     return query_sums, own_sums

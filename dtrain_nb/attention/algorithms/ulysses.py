@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .p2p import all_to_all, group_rank
+from .p2p import all_to_all
 from .partition import Partition, divide
+from ...runtime.mesh import current_mesh
 
 # %% ../../../nbs/api/attention/algorithms/ulysses.ipynb #240cda9e
 def heads_of(heads: int, query_heads: int, ulysses_degree: int) -> list[range]:
@@ -27,19 +28,24 @@ def heads_of(heads: int, query_heads: int, ulysses_degree: int) -> list[range]:
 def match_heads(tensor: Tensor, heads: int, query_heads: int, ranks: int, rank: int) -> Tensor:
     """Repeat key-value heads where a rank has unequal parts of several query groups."""
     group = query_heads // heads
+    # This is `divide(query_heads, ranks)[rank]`, in a form that torch.compile can trace.
     size, extra = divmod(query_heads, ranks)
-    start, count = rank * size + min(rank, extra), size + (rank < extra)
+    start = rank * size + min(rank, extra)
+    count = size + 1 if rank < extra else size
     if tensor.shape[1] <= 1 or start % group == count % group == 0:
         return tensor
-    return tensor.index_select(
-        1, (torch.arange(count, device=tensor.device) + start % group) // group
-    )
+    wanted = (torch.arange(count, device=tensor.device) + start % group) // group
+    return tensor.index_select(1, wanted)
 
 # %% ../../../nbs/api/attention/algorithms/ulysses.ipynb #7061d5a3
 def _to_heads(tensors: list[Tensor], shares: list[list[range]], grid: Partition) -> list[Tensor]:
-    peers = grid.ulysses_group(me := group_rank(grid.degree))
-    sizes, pairs = [grid.sizes(peer) for peer in peers], list(zip(tensors, shares, strict=True))
-    outgoing = [[t[:, s[at].start : s[at].stop] for t, s in pairs] for at in range(len(peers))]
+    """From (batch, all heads, own tokens, dim) to (batch, own heads, the group's tokens, dim)."""
+    me = current_mesh(grid.degree).sequence_rank
+    peers = grid.ulysses_group(me)
+    sizes = [grid.sizes(peer) for peer in peers]  # of each peer's share of each stream
+    outgoing = []
+    for heads in zip(*shares, strict=True):  # one peer's share of each tensor
+        outgoing.append([t[:, h.start : h.stop] for t, h in zip(tensors, heads, strict=True)])
     mine = outgoing[peers.index(me)]
     shapes = [[(*t.shape[:2], sum(size), *t.shape[3:]) for t in mine] for size in sizes]
     results = []
@@ -51,12 +57,19 @@ def _to_heads(tensors: list[Tensor], shares: list[list[range]], grid: Partition)
 
 # %% ../../../nbs/api/attention/algorithms/ulysses.ipynb #d2037b30
 def _to_tokens(tensors: list[Tensor], shares: list[list[range]], grid: Partition) -> list[Tensor]:
-    peers = grid.ulysses_group(me := group_rank(grid.degree))
-    sizes, indices = [grid.sizes(peer) for peer in peers], range(len(peers))
-    parts = [t.split([n for ns in zip(*sizes, strict=True) for n in ns], 2) for t in tensors]
-    outgoing = [[torch.cat(p[at :: len(peers)], 2) for p in parts] for at in indices]
-    batch, tokens, dim = tensors[0].shape[0], sum(grid.sizes(me)), tensors[0].shape[3]
-    shapes = [[(batch, len(share[at]), tokens, dim) for share in shares] for at in indices]
+    """The reverse of `_to_heads`."""
+    me = current_mesh(grid.degree).sequence_rank
+    peers = grid.ulysses_group(me)
+    sizes = [grid.sizes(peer) for peer in peers]
+    # The tokens lie stream by stream, and within a stream peer by peer.
+    in_order = [size for stream in zip(*sizes, strict=True) for size in stream]
+    parts = [t.split(in_order, 2) for t in tensors]
+    batch, _, _, dim = tensors[0].shape
+    tokens = sum(grid.sizes(me))
+    outgoing, shapes = [], []
+    for at in range(len(peers)):
+        outgoing.append([torch.cat(part[at :: len(peers)], 2) for part in parts])
+        shapes.append([(batch, len(share[at]), tokens, dim) for share in shares])
     results = []
     for pieces, share in zip(all_to_all(grid.degree, peers, outgoing, shapes), shares, strict=True):
         whole = pieces[0].new_zeros(batch, tokens, max(s.stop for s in share), dim).transpose(1, 2)
@@ -81,7 +94,9 @@ def ulysses_all_to_all(
     """
     grid = Partition.decode(partition)
     shares = [heads_of(count, heads[0], grid.ulysses_degree) for count in heads]
-    return (_to_heads if to_heads else _to_tokens)(tensors, shares, grid)
+    if to_heads:
+        return _to_heads(tensors, shares, grid)
+    return _to_tokens(tensors, shares, grid)
 
 # %% ../../../nbs/api/attention/algorithms/ulysses.ipynb #cb071cbe
 @ulysses_all_to_all.register_fake
@@ -92,15 +107,15 @@ def _output_shapes(
     to_heads: bool,
     lengths: list[int],
 ) -> list[Tensor]:
-    (batch, _, _, dim), new = tensors[0].shape, tensors[0].new_empty
+    batch, _, _, dim = tensors[0].shape
+    empty = tensors[0].new_empty
     if not to_heads:
-        return [new(batch, lengths[0], count, dim).transpose(1, 2) for count in heads]
-    ulysses_degree = int(partition[2])
-    ulysses_rank = group_rank(ulysses_degree)
-    counts = [
-        len(heads_of(int(count), int(heads[0]), ulysses_degree)[ulysses_rank]) for count in heads
-    ]
-    return [new(batch, count, lengths[0], dim) for count in counts]
+        return [empty(batch, lengths[0], count, dim).transpose(1, 2) for count in heads]
+    # Decoding the whole partition would tie the compiled graph to these lengths.
+    degree, ulysses_degree = int(partition[1]), int(partition[2])
+    ulysses_rank = current_mesh(degree).sequence_rank % ulysses_degree
+    shares = [heads_of(int(count), int(heads[0]), ulysses_degree) for count in heads]
+    return [empty(batch, len(share[ulysses_rank]), lengths[0], dim) for share in shares]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -109,7 +124,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     partition, heads, to_heads, lengths = ctx.options
-    return ulysses_all_to_all(grads, partition, heads, not to_heads, lengths[::-1]), *[None] * 4
+    grads = ulysses_all_to_all(grads, partition, heads, not to_heads, lengths[::-1])
+    return grads, None, None, None, None
 
 
 ulysses_all_to_all.register_autograd(_backward, setup_context=_setup_context)

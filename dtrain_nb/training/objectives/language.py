@@ -9,25 +9,21 @@ __all__ = ['causal_lm_loss']
 import inspect
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from unittest.mock import MagicMock
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...attention.integrations.lm_batches import documents_of
-from ...attention.integrations.packing import WholeRows, documents_apart, takes_whole_rows
+from ...attention.language import WholeRows, replaces_sdpa, tokens_of
 from ...attention.parallel import sequence_parallel_of
-from ...models.batch_keys import language_rows, real_tokens
-from dtrain_nb.models.causal_lm import (
-    IGNORED,
-    is_multimodal,
-    labels_of,
-    overriding,
-    packing_obstacle,
-)
-from ...models.chunked_loss import HeadLoss, summed_loss
+from ...models.batch_keys import documents_of, language_rows, real_tokens
+from ...models.causal_lm import IGNORED, is_multimodal, labels_of, packing_obstacle
+from ...models.chunked_loss import HeadLoss, head_losses, summed_loss
 from dtrain_nb.models.wrappers import (
     adapters,
     needs_whole_rows,
@@ -36,6 +32,8 @@ from dtrain_nb.models.wrappers import (
     unwrap,
 )
 from ...runtime.errors import ConfigError
+from ...runtime.internals.patches import wrap
+from ...runtime.internals.transformers_attention import replace_loss_function
 from ...runtime.tensors import on_host, upload
 from .diffusion import Batch, require_keys
 
@@ -50,12 +48,16 @@ def _arguments(model: nn.Module) -> Mapping[str, Any]:
 
 def _is_given(value: Any) -> bool:
     """False also for a column that each sample left empty."""
-    return any(item is not None for item in (value if isinstance(value, list) else [value]))
+    if isinstance(value, list):
+        return any(item is not None for item in value)
+    return value is not None
 
 
 def _other_inputs(model: nn.Module, batch: Batch) -> dict[str, Any]:
     """What the model takes of `batch` beside its text."""
-    names = {*_arguments(model), *["task_ids"] * bool(adapters(model))} - {*_OURS}
+    names = set(_arguments(model)) - set(_OURS)
+    if adapters(model):
+        names.add("task_ids")  # for peft's multitask prompt tuning
     return {key: value for key, value in batch.items() if key in names and _is_given(value)}
 
 
@@ -64,7 +66,8 @@ def _check_packing(model: nn.Module, inputs: Mapping[str, Any]) -> None:
     positions = inputs["position_ids"]
     obstacle = packing_obstacle(inner, positions.shape[-1])
     images = is_multimodal(inner) and any("pixel" in key or "features" in key for key in inputs)
-    if method := needs_whole_rows(model):
+    method = needs_whole_rows(model)
+    if method:
         obstacle = f"{method} takes no position_ids"
     elif images and positions.ndim == 2:  # M-RoPE positions have placed the images already
         obstacle = "the code that places its images takes no documents"
@@ -81,46 +84,93 @@ def _labels(model: Any, rows: Mapping[str, Any]) -> Tensor:
     if shifted is not None and (given is None or not shifted[:, :-1].equal(given[:, 1:])):
         raise ConfigError("causal_lm_loss takes unshifted 'labels', not 'shift_labels'.")
     labels = labels_of(rows)
-    for kind in ("image", "video", "audio") if given is None and is_multimodal(model) else ():
-        if (token := getattr(model.config, f"{kind}_token_id", None)) is not None:
-            labels.masked_fill_(labels == token, IGNORED)
+    if given is None and is_multimodal(model):
+        for name in ("image_token_id", "video_token_id", "audio_token_id"):
+            token = getattr(model.config, name, None)
+            if token is not None:
+                labels.masked_fill_(labels == token, IGNORED)
     return labels
+
+# %% ../../../nbs/api/training/objectives/language.ipynb #be3f65d7
+class _OwnCrossEntropy(Exception):
+    """Ends a dry run that has reached a cross-entropy."""
+
+
+class _Stub(MagicMock):
+    """A model, layer or tensor in a dry run. Whatever is computed from it is another stub."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in ("__lt__", "__gt__"):  # models compare sizes
+            setattr(self, name, lambda *_: False)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.cross_entropy, F.nll_loss):
+            raise _OwnCrossEntropy
+        return cls()
+
+
+_dry_runs: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+def _calls_loss_function(model: Any, inputs: dict[str, Any]) -> bool:
+    """Whether the stock `model` takes its loss from its `loss_function`."""
+    if model not in _dry_runs:
+        stub = _Stub(config=model.config)
+        try:
+            inspect.unwrap(type(model).forward)(stub, **inputs)
+        except _OwnCrossEntropy:
+            pass
+        except Exception:
+            if not stub.loss_function.called:
+                return True  # not cached, as the fault may lie in these inputs
+        _dry_runs[model] = stub.loss_function.called
+    return _dry_runs[model]
 
 # %% ../../../nbs/api/training/objectives/language.ipynb #82840b04
 def _chunked_loss(
     model: nn.Module, inputs: dict[str, Any], head: HeadLoss, count: int, has_function: bool
 ) -> Tensor | None:
-    inner, seen = unwrap(model), []
-    forward = inner.forward
+    """The mean loss, or None if the model's logits aren't what `head` expects."""
+    seen = []
 
     def loss_function(logits: Tensor, *_: Any, **__: Any) -> Tensor:
         seen.append(logits)
         return sum(head.totals, logits.new_zeros(())) / max(count, 1)
 
-    def without_labels(*args: Any, **kwargs: Any) -> Any:
+    def without_labels(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The loss must leave through the model's output, where FSDP's backward begins.
         output = forward(*args, **kwargs | {"labels": None})
         return type(output)(loss=loss_function(output.logits), **output)
 
-    change = ("_loss_function", loss_function) if has_function else ("forward", without_labels)
-    with head.in_place_of_head(), overriding(inner, *change):
+    if has_function:
+        patch = replace_loss_function(unwrap(model), loss_function)
+    else:
+        patch = wrap(unwrap(model), "forward", without_labels)
+    with patch, head.in_place_of_head():
         loss = model(**inputs).loss
     return head.checked(loss, seen[0] if len(seen) == 1 else None)
 
 
+def _stock_loss(model: nn.Module, inputs: dict[str, Any], count: int) -> Tensor:
+    loss: Tensor = model(**inputs).loss
+    # With no labelled token it is a 0 that still has a graph, as other ranks wait for backward.
+    return loss if count else loss.nan_to_num()
+
+
 def _mean_loss(model: nn.Module, inputs: dict[str, Any], targets: Tensor, count: int) -> Tensor:
     inner: Any = unwrap(model)
-    forward = inspect.unwrap(type(inner).forward)
-    has_function = "loss_function" in forward.__code__.co_names
-    if (
-        not forward.__module__.startswith("transformers.")
-        or (has_function and getattr(inner.loss_function, "__name__", "") != "ForCausalLMLoss")
-        or any(config.peft_type == "CPT" for config in adapters(model))
-        or inner.get_output_embeddings() is None
-    ):
+    is_stock = inspect.unwrap(type(inner).forward).__module__.startswith("transformers.")
+    peft_has_loss = any(config.peft_type == "CPT" for config in adapters(model))
+    if not is_stock or peft_has_loss or inner.get_output_embeddings() is None:
         return _stock_loss(model, inputs, count)
-    while not (head := HeadLoss(inner, targets)).known_to_fail:
-        if (loss := _chunked_loss(model, inputs, head, count, has_function)) is not None:
+    has_function = _calls_loss_function(inner, inputs)
+    if has_function and getattr(inner.loss_function, "__name__", "") != "ForCausalLMLoss":
+        return _stock_loss(model, inputs, count)
+    for head in head_losses(inner, targets):
+        loss = _chunked_loss(model, inputs, head, count, has_function)
+        if loss is not None:
             return loss
     warnings.warn(
         f"{type(inner).__name__} does more with its logits than scale and cap them, so its loss "
@@ -132,22 +182,20 @@ def _mean_loss(model: nn.Module, inputs: dict[str, Any], targets: Tensor, count:
     logits = model(**inputs | {"labels": None}).logits[:, -targets.shape[1] :]
     return summed_loss(nn.Identity(), logits, targets, logits.shape[-1]) / max(count, 1)
 
-
-def _stock_loss(model: nn.Module, inputs: dict[str, Any], count: int) -> Tensor:
-    loss: Tensor = model(**inputs).loss
-    # With no labelled token it is a 0 that still has a graph, as other ranks wait for backward.
-    return loss if count else loss.nan_to_num()
-
 # %% ../../../nbs/api/training/objectives/language.ipynb #4bb09b6c
 def _key_mask(mask: Tensor, targets: Tensor) -> Tensor | None:
     """The `mask` of real tokens, or None if it makes no difference to attention."""
     predicts = targets[:, -mask.shape[1] :] != IGNORED
-    return mask if (mask[:, 1:] > mask[:, :-1]).any() or (predicts & ~mask).any() else None
+    token_after_padding = (mask[:, 1:] > mask[:, :-1]).any()
+    if token_after_padding or (predicts & ~mask).any():
+        return mask
+    return None
 
 
 def _with_gradient(_: nn.Module, args: Any, embeds: Tensor) -> Tensor:
-    idle = torch.is_grad_enabled() and not embeds.requires_grad
-    return embeds.requires_grad_().clone() if idle else embeds
+    if embeds.requires_grad or not torch.is_grad_enabled():
+        return embeds
+    return embeds.requires_grad_().clone()  # a leaf couldn't take the images in place
 
 
 def _decoder_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
@@ -158,27 +206,26 @@ def _decoder_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
     inputs = {key: batch[key] for key in _TEXT if key in rows} | others
     if packed:
         _check_packing(model, inputs)
-    labels, real = _labels(inner, rows), real_tokens(rows)
-    documents = documents_of(rows) if packed else None
-    device = next(batch[key] for key in _TEXT if key in rows).device
+    labels = _labels(inner, rows)
+    real = real_tokens(rows)
+    device = tokens_of(inputs).device
     inputs.update(labels=upload(labels, device), use_cache=False)
     # With no mask, transformers searches the positions for documents, which is a sync.
-    if "attention_mask" not in rows and ("position_ids" in rows or takes_whole_rows(inner)):
+    if "attention_mask" not in rows and ("position_ids" in rows or replaces_sdpa(inner)):
         inputs["attention_mask"] = upload(real.long(), device)
-    # Virtual tokens predict the first real one.
-    targets = F.pad(labels[:, 0 if prepends_tokens(model) else 1 :], (0, 1), value=IGNORED)
-    count, embed = int((targets != IGNORED).sum()), inner.get_input_embeddings
-    with embed().register_forward_hook(_with_gradient) if is_multimodal(inner) else nullcontext():
-        if takes_whole_rows(inner):
-            key_mask = None if packed else _key_mask(real, targets)
-            whole = WholeRows(inner, labels.shape[1], key_mask, documents)
-            return whole.loss(lambda: _mean_loss(model, inputs, targets, count)), count
-        if documents is None:
-            return _mean_loss(model, inputs, targets, count), count
-        if getattr(inner.config.get_text_config(), "attention_chunk_size", None):
-            del inputs["attention_mask"]  # only then do Llama 4's chunks start with each document
-        with documents_apart(inner, documents, device) as keywords:
-            return _mean_loss(model, inputs | keywords, targets, count), count
+
+    first = 0 if prepends_tokens(model) else 1  # virtual tokens predict the first real one
+    targets = F.pad(labels[:, first:], (0, 1), value=IGNORED)
+    count = int((targets != IGNORED).sum())
+    if packed:
+        whole = WholeRows(inner, labels.shape[1], None, documents_of(rows))
+    else:
+        whole = WholeRows(inner, labels.shape[1], _key_mask(real, targets), None)
+    with ExitStack() as hooks:
+        if is_multimodal(inner):
+            hooks.enter_context(inner.get_input_embeddings().register_forward_hook(_with_gradient))
+        loss = whole.loss(partial(_mean_loss, model, targets=targets, count=count), inputs)
+    return loss, count
 
 # %% ../../../nbs/api/training/objectives/language.ipynb #6b7fa6af
 def _encoder_decoder_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
@@ -189,9 +236,11 @@ def _encoder_decoder_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
             f"padded with {IGNORED}. 'input_ids' are those of the prompt."
         )
     others = _other_inputs(model, batch)
-    if language_rows({key: value for key, value in batch.items() if key not in others})[1]:
+    _, packed = language_rows({key: value for key, value in batch.items() if key not in others})
+    if packed:
         raise ConfigError(f"{name} is an encoder-decoder, and takes no packed rows.")
-    inputs = {key: batch[key] for key in _TEXT[:3] if batch.get(key) is not None} | others
+    text = ("input_ids", "inputs_embeds", "attention_mask")
+    inputs = {key: batch[key] for key in text if batch.get(key) is not None} | others
     inputs.update(labels=batch["labels"].long(), use_cache=False)
     targets = on_host(batch["labels"]).long()
     count = int((targets != IGNORED).sum())
@@ -233,7 +282,8 @@ def causal_lm_loss(
 
 def _split_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
     inputs = dict(batch)
-    if "sequence_shard" not in inputs and (parallel := sequence_parallel_of(model)):
+    parallel = sequence_parallel_of(model)
+    if parallel and "sequence_shard" not in inputs:
         require_keys(batch, "labels" if "inputs_embeds" in batch else "input_ids")
         rows = language_rows(batch)[0]
         text = {key: batch[key] for key in _TEXT if key in rows} | _other_inputs(model, batch)

@@ -179,7 +179,7 @@ def test_bad_tensors_are_named():
         "the whole sequence": lambda: layout.split(q, 1),
         "this rank's share": lambda: layout.gather(q, 3),
         r"\(batch, heads, 4, dim\)": lambda: layout.attention(*[q.transpose(1, 2)] * 3),
-        "one type": lambda: layout.attention(q, q, q.double()),
+        "the same dtype": lambda: layout.attention(q, q, q.double()),
         "window=0": lambda: layout.attention(q, q, q, window=0),
         "booleans or integers": lambda: layout.attention(q, q, q, key_mask=torch.zeros(1, 4)),
     }.items():

@@ -10,8 +10,7 @@ from dtrain_nb.attention.algorithms import masks
 from dtrain_nb.attention.algorithms.dist_flash import dist_flash_schedule
 from dtrain_nb.attention.algorithms.partition import Partition
 from dtrain_nb.attention.algorithms.passes import plan_for
-from dtrain_nb.attention.drawing import causal_work
-from dtrain_nb.attention.layout import Layout
+from dtrain_nb.attention.layout import Layout, causal_work
 from tests.attention.reference import dense_mask, random_options
 
 

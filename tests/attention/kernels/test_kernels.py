@@ -8,11 +8,9 @@ import pytest
 import torch
 
 from dtrain_nb import DtrainError
-from dtrain_nb.attention.kernels import cuda, dispatch
-from dtrain_nb.attention.kernels.cpu import CpuFlash, Operands, Plain
-from dtrain_nb.attention.kernels.dispatch import block_backward, block_forward, merge
-from dtrain_nb.attention.kernels.npu import NpuFusion
-from dtrain_nb.attention.kernels.selfcheck import check_kernel
+from dtrain_nb.attention.kernels import adapters, dispatch
+from dtrain_nb.attention.kernels.adapters import CpuFlash, NpuFusion, Operands, Plain
+from dtrain_nb.attention.kernels.dispatch import block_backward, block_forward, check_kernel, merge
 from tests.attention import npu_model
 from tests.attention.reference import SPLITTING, case_errors, failures, one_process
 
@@ -75,10 +73,10 @@ def test_empty_blocks_leave_the_process_alive(queries, keys, heads):
     assert not any(t.any() for t in results)
 
 
-@pytest.mark.parametrize("adapter", [cuda.Cudnn, cuda.Flash, cuda.Efficient])
+@pytest.mark.parametrize("adapter", [adapters.Cudnn, adapters.Flash, adapters.Efficient])
 def test_cuda_adapters_fit_the_operators_shapes(adapter):
     q, k = (torch.empty(2, h, n, 64, dtype=torch.half, device="meta") for h, n in [(4, 41), (2, 9)])
-    masked = adapter is cuda.Efficient
+    masked = adapter is adapters.Efficient
     visible = torch.empty(2, 1, 1, 9, dtype=torch.bool, device="meta") if masked else None
     x = Operands(q, k, k, 0.1, visible=visible)
     out, lse = adapter().forward(x)
@@ -87,16 +85,16 @@ def test_cuda_adapters_fit_the_operators_shapes(adapter):
 
 
 def test_cuda_prefers_cudnn_until_shapes_keep_changing(monkeypatch):
-    monkeypatch.setattr(cuda, "_planned", set())
+    monkeypatch.setattr(adapters, "_planned", set())
     for name in ("cudnn", "flash", "efficient"):
         monkeypatch.setattr(torch.backends.cuda, f"can_use_{name}_attention", lambda params: True)
 
     def picked(tokens, visible=None):
         q = torch.empty(1, 2, tokens, 64)
-        return cuda.cuda_kernel(Operands(q, q, q, 1.0, visible=visible)).name
+        return adapters.cuda_kernel(Operands(q, q, q, 1.0, visible=visible)).name
 
     with torch.inference_mode():
-        names = [picked(200 + n) for n in range(cuda.CUDNN_SHAPES + 1)]
+        names = [picked(200 + n) for n in range(adapters.CUDNN_SHAPES + 1)]
     assert set(names[:-1]) == {"cuDNN"} and names[-1] == "flash" and picked(200) == "cuDNN"
     assert picked(200, torch.ones(1, 1, 1, 200, dtype=torch.bool)) == "memory-efficient"
 

@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from dtrain_nb import SequenceParallel
 from dtrain_nb.attention.algorithms import passes
 from dtrain_nb.attention.algorithms.partition import Partition
-from dtrain_nb.attention.kernels.cpu import Operands
-from dtrain_nb.attention.kernels.selfcheck import check_kernel
+from dtrain_nb.attention.kernels.adapters import Operands
+from dtrain_nb.attention.kernels.dispatch import check_kernel
 from dtrain_nb.attention.kernels.varlen import has_varlen
 from tests.attention import flash_model
 from tests.attention.reference import SPLITTING, case_error, failures, random_case

@@ -111,6 +111,17 @@ def test_decoders_with_habits_of_their_own(kind):
     torch.testing.assert_close(loss, one_by_one(model, ids.split(1)))
 
 
+@pytest.mark.parametrize("kind", ["bart", "llama"])
+def test_finding_how_a_model_takes_its_loss_runs_no_layer(kind):
+    model, calls = architectures.language_model(kind)[0].train(), []
+    model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    losses = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        losses.append(causal_lm_loss(model, {"input_ids": IDS})[0])
+    assert len(calls) == 2 and losses[0] == losses[1]
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [

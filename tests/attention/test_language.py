@@ -288,6 +288,14 @@ def test_only_this_model_changes_and_remove_restores_it():
     torch.testing.assert_close(twin(**sp.shard(batch)).loss, stock)
 
 
+def test_removing_the_split_from_a_copy_leaves_the_original():
+    sp, model, batch = SequenceParallel("data_parallel"), tiny.build("llama"), rows()
+    stock = model(**batch).loss
+    twin = sp.remove(copy.deepcopy(sp.apply(model)))
+    assert torch.equal(twin(**batch).loss, stock)
+    torch.testing.assert_close(model(**sp.shard(batch)).loss, stock)
+
+
 LLAMA4_WITHOUT_CHUNKS = {"no_rope_layers": [0, 0], "num_local_experts": 2}
 
 
