@@ -22,6 +22,7 @@ from dtrain_nb.pool.namespace.process import (
     SETTINGS,
     ProcessSettings,
     Seeds,
+    apply_environment,
     environment_changes,
     write_setting,
 )
@@ -49,11 +50,7 @@ def _follow_rank_0(
 ) -> None:
     _set_own_state(state)
     sys.path[:] = path
-    for name, value in environment.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    apply_environment(environment)
     for name, entries in settings.items():
         write_setting(name, entries)
 
