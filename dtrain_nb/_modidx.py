@@ -2554,8 +2554,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'dtrain_nb/models/causal_lm.py'),
                                             'dtrain_nb.models.causal_lm.layer_types': ( 'api/models/causal_lm.html#layer_types',
                                                                                         'dtrain_nb/models/causal_lm.py'),
-                                            'dtrain_nb.models.causal_lm.overriding': ( 'api/models/causal_lm.html#overriding',
-                                                                                       'dtrain_nb/models/causal_lm.py'),
                                             'dtrain_nb.models.causal_lm.packing_obstacle': ( 'api/models/causal_lm.html#packing_obstacle',
                                                                                              'dtrain_nb/models/causal_lm.py')},
             'dtrain_nb.models.chunked_loss': { 'dtrain_nb.models.chunked_loss.HeadLoss': ( 'api/models/chunked_loss.html#headloss',

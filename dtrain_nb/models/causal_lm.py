@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IGNORED', 'CausalLM', 'layer_types', 'has_recurrence', 'packing_obstacle', 'is_multimodal', 'conditional_modules',
-           'labels_of', 'overriding']
+           'labels_of']
 
 # %% ../../nbs/api/models/causal_lm.ipynb #1b0646ac
 import inspect
@@ -102,7 +102,3 @@ def labels_of(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     if positions is not None:
         labels[:, 1:].masked_fill_(positions.diff() != 1, IGNORED)
     return labels
-
-# %% ../../nbs/api/models/causal_lm.ipynb #f71543aa
-def overriding() -> None:
-    """Gone."""
