@@ -107,7 +107,9 @@ def decode_lines(file: BinaryIO, encoding: str) -> Iterator[str]:
     for block in _decoded_blocks(file, encoding):
         if "\0" in block:  # UTF-16 with no byte-order mark can be valid UTF-8
             near = block[max(block.index("\0") - 20, 0) :][:40]
-            raise ValueError(f"it isn't text: it has a NUL, near {near!r}. {_SAVE}")
+            raise ValueError(
+                f"it has a NUL, near {near!r}. Remove it, or for UTF-16 pass encoding='utf-16-le'"
+            )
         *lines, rest = block.split("\n")
         for line in lines:
             unfinished.append(line + "\n")

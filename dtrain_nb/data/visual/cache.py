@@ -202,12 +202,15 @@ class FileIndex:
     ) -> dict[str, Any]:
         """`read(path)` for each: plain data, a `Problem`, or None for no file. A collective."""
 
-        read_anew = in_threads(lambda path: [_stamp(path), attempt(read, path)])
+        def read_anew(path: str) -> list[Any]:
+            return [_stamp(path), attempt(read, path)]
+
         unique = list(dict.fromkeys(paths))
         known = map_over_ranks(unique, lambda mine: [self._recall(path) for path in mine])
         records: dict[str, Any] = dict(zip(unique, known, strict=True))
         stale = [path for path, record in records.items() if record is None]
-        records.update(zip(stale, map_in_chunks(stale, read_anew, label, 64), strict=True))
+        fresh = map_in_chunks(stale, in_threads(read_anew), label, 64)
+        records.update(zip(stale, fresh, strict=True))
         for path, (stamp, result) in records.items():
             if stamp and result is not None and not isinstance(result, Problem):
                 self._current[path] = records[path]
