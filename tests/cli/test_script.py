@@ -32,7 +32,7 @@ def torchrun(script):
     """torchrun itself, with its store kept to loopback."""
     port = free_port()
     code = (
-        f"from dtrain_nb.pool.launch.supervisor import host_store; host_store('127.0.0.1', {port});"
+        f"from dtrain_nb.pool.launch.processes import host_store; host_store('127.0.0.1', {port});"
         "from torch.distributed.run import main; main()"
     )
     options = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", port]
