@@ -19,30 +19,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from . import folder as folders
+from . import hyperparameters, writer
 from .files import Stager, warn
-from dtrain_nb.checkpoint.folder import (
-    Lineage,
-    Retention,
-    as_html,
-    as_text,
-    check_fresh_start,
-    clear_leftovers,
-    find_steps,
-    lineage_of,
-    list_rows,
-    new_token,
-    open_folder,
-    remove,
-)
-from dtrain_nb.checkpoint.hyperparameters import (
-    Texts,
-    apply_changes,
-    as_texts,
-    given_in,
-    settings,
-    settings_of,
-    settle_rates,
-)
+from .folder import Lineage, Retention
+from .hyperparameters import Texts
 from .manifest import RNG_ENTRY, Manifest, save_fields, write_manifest
 from .reader import open_intact
 from .recipes import recipes_in
@@ -57,27 +38,7 @@ from dtrain_nb.checkpoint.snapshot import (
     trainable_tensors,
     why_diverged,
 )
-from dtrain_nb.checkpoint.writer import (
-    Differences,
-    Digests,
-    Reports,
-    Save,
-    Summary,
-    WritePlan,
-    compare_ranks,
-    explaining_errors,
-    failure_of_save,
-    hold_optimizers,
-    in_flight,
-    manifest_fields,
-    plan_writes,
-    stage,
-    summarise,
-    take_reports,
-    unequal_keys,
-    wait_for_save,
-    write_now,
-)
+from .writer import Differences, Reports, Save, WritePlan
 from ..runtime.collectives import check_same, gather_results, say, together
 from dtrain_nb.runtime.errors import (
     CheckedAttributes,
@@ -104,7 +65,7 @@ class _StateGuard:
             raise ConfigError('state must be a dict such as {"model": model, "optimizer": opt}.')
         for entry, item in state.items():
             kind_of(entry, item)
-        given_in(state, folder)
+        hyperparameters.given_in(state, folder)
         self.note_extremes(state)
 
     def note_extremes(self, state: Mapping[str, Any]) -> None:
@@ -131,13 +92,13 @@ def _begin(
 ) -> Manifest:
     """Clear the folder for `save`, complete the records, and return the manifest's first fields."""
     folder = save.path.parent
-    with explaining_errors(save):
+    with writer.explaining_errors(save):
         folder.mkdir(parents=True, exist_ok=True)
-        clear_leftovers(folder, spare=save.path)
+        folders.clear_leftovers(folder, spare=save.path)
     retention.begin(save.step)
     snapshot.add_samples()
-    for entry, given in given_in(state, folder).items():
-        snapshot.records[entry]["given"] = as_texts(given.groups)
+    for entry, given in hyperparameters.given_in(state, folder).items():
+        snapshot.records[entry]["given"] = hyperparameters.as_texts(given.groups)
     recipes: dict[str, Any] = {}
     for entry, value in state.items():
         if isinstance(value, nn.Module):
@@ -149,7 +110,7 @@ def _commit(
     save: Save, fields: Manifest, records: dict[str, Any], retention: Retention, reports: Reports
 ) -> None:
     """Write the manifest, commit and prune. It runs in rank 0's background thread."""
-    write_manifest(save.path, fields | manifest_fields(records, reports))
+    write_manifest(save.path, fields | writer.manifest_fields(records, reports))
     retention.commit(save.path, save.step, fields["metric"])
     save.committed = True
     retention.prune()
@@ -167,7 +128,7 @@ def _finite_or_none(metric: Any) -> float | None:
 class _RankStatus(NamedTuple):
     arguments: dict[str, Any]
     token: str  # rank 0's names the hidden folder
-    summary: Summary
+    summary: writer.Summary
     divergence: str | None
     unproven: bool
 
@@ -184,7 +145,7 @@ class _SaveCall:
     blocking: bool
     # The first phase finds these.
     snapshot: Snapshot = field(init=False)
-    digests: Digests = field(init=False)
+    digests: writer.Digests = field(init=False)
     differences: Differences = field(init=False)
     token: str = field(init=False)
 
@@ -193,7 +154,7 @@ class _SaveCall:
     ) -> None:
         """Take the snapshot, refuse diverged weights, and find what differs between the ranks."""
         ranks = gather_results(lambda: self._inspect(guard, trainable_only, unproven))
-        check_same([rank.arguments for rank in ranks], "Call save alike on every rank.")
+        check_same([rank.arguments for rank in ranks], "Pass the same to save() on all ranks.")
         for rank in ranks:
             if rank.divergence:
                 raise DivergedError(rank.divergence)
@@ -201,7 +162,7 @@ class _SaveCall:
             self.retention.lineage.unproven.add(self.step)
         else:
             self.retention.lineage.unproven.clear()
-        self.differences = compare_ranks([rank.summary for rank in ranks], self.digests)
+        self.differences = writer.compare_ranks([rank.summary for rank in ranks], self.digests)
         self.token = ranks[0].token
 
     def _inspect(self, guard: _StateGuard, trainable_only: bool, unproven: bool) -> _RankStatus:
@@ -212,36 +173,36 @@ class _SaveCall:
             unproven = unproven or self.metric is None
         elif self.retention.resumed in (None, self.step):
             self.metric = lineage.metric_of(self.step)  # or a periodic save would lose the best
-        settle_rates(self.state, lineage.folder, resuming=False)
+        hyperparameters.settle_rates(self.state, lineage.folder, resuming=False)
         self.snapshot = guard.snapshot(self.state, trainable_only, self.world)
-        summary, self.digests = summarise(self.snapshot, self.world.size)
+        summary, self.digests = writer.summarise(self.snapshot, self.world.size)
         weights = trainable_tensors(self.state)
         if not unproven:  # finite weights may still overflow the loss, and their gradients show it
             gradients = {name: w.grad for name, w in weights.items() if w.grad is not None}
             unproven = bool(extremes(gradients))
         arguments = {"step": self.step, "blocking": bool(self.blocking)}
         divergence = why_diverged(weights, guard.on_purpose)
-        return _RankStatus(arguments, new_token(), summary, divergence, unproven)
+        return _RankStatus(arguments, folders.new_token(), summary, divergence, unproven)
 
     def stage_and_start(self, stager: Stager, overlap: bool) -> None:
         """Stage this rank's chunks, or if blocking write them, and start the background thread."""
         world, folder = self.world, self.retention.lineage.folder
         save = Save(folder / f".saving-{self.token}", self.step, world.rank, world.size)
-        in_flight[folder] = save
+        writer.in_flight[folder] = save
         fields = {}
         write = None
         try:
             with together():
                 if world.rank == 0:
                     fields = _begin(save, self.snapshot, self.state, self.retention, self.metric)
-                plan = plan_writes(self.snapshot, self.differences, world.rank, world.size)
+                plan = writer.plan_writes(self.snapshot, self.differences, world.rank, world.size)
                 if self.blocking:
-                    write_now(save, plan, world.device)
+                    writer.write_now(save, plan, world.device)
                 elif overlap:
-                    hold_optimizers(self.state)
-                    write = stage(save, plan, stager, self.snapshot.tensors, world.device)
+                    writer.hold_optimizers(self.state)
+                    write = writer.stage(save, plan, stager, self.snapshot.tensors, world.device)
                 else:
-                    write = stage(save, plan, stager, {}, world.device)
+                    write = writer.stage(save, plan, stager, {}, world.device)
         except CheckpointError:
             with together():  # every rank has heard of it
                 save.abandon()
@@ -285,13 +246,13 @@ def _check_resume_arguments(
         return arguments
 
     ranks = gather_results(validated)
-    check_same(ranks, "Call resume alike on every rank.")
+    check_same(ranks, "Pass the same to resume() on all ranks.")
     entries: list[str] | None = ranks[0]["only"]
     return entries
 
 
 def _heading(title: str, folder: Path) -> str:
-    save = in_flight.get(folder)
+    save = writer.in_flight.get(folder)
     if save and save.error:
         return f"{title} (saving step {save.step} failed: {save.error})"
     if save and not save.finished:
@@ -321,12 +282,12 @@ class Checkpointer(CheckedAttributes):
         self._guard, self._stager = _StateGuard(), Stager()
         with together():
             self.folder = local_path("folder", folder).resolve()
-            self._retention = Retention(lineage_of(self.folder))
+            self._retention = Retention(folders.lineage_of(self.folder))
             self.state, self.trainable_only = state, trainable_only
             self.keep, self.keep_best, self.higher_is_better = keep, keep_best, higher_is_better
         self._title = f"Checkpoints in {os.fspath(folder)}"
         self.wait()
-        open_folder(self.folder, world)
+        folders.open_folder(self.folder, world)
         if world.rank == 0:
             self._retention.lineage.scan()
 
@@ -346,7 +307,7 @@ class Checkpointer(CheckedAttributes):
         overlap: bool = False,  # Copies the shards during the next forward and backward
     ) -> None:
         """Save the state. Returns once it is copied to the host, and writes in the background."""
-        failure = failure_of_save(self.folder)  # waits for the last save
+        failure = writer.failure_of_save(self.folder)  # waits for the last save
         if failure:
             return _save_after_failure(self, step, metric, failure)
         call = _SaveCall(self.state, self._retention, _world(), step, metric, blocking)
@@ -357,7 +318,7 @@ class Checkpointer(CheckedAttributes):
 
     def wait(self) -> None:
         """Return once the last save is committed. If it failed, raise on all ranks."""
-        wait_for_save(self.folder)
+        writer.wait_for_save(self.folder)
 
     def resume(
         self,
@@ -369,17 +330,19 @@ class Checkpointer(CheckedAttributes):
         world = _world()
         self.wait()
         only = _check_resume_arguments(self.state, step, only)
-        settle_rates(self.state, self.folder, resuming=True)
+        hyperparameters.settle_rates(self.state, self.folder, resuming=True)
         reader = open_intact(self.folder, step, world)
         if reader is None:
-            gather_results(lambda: check_fresh_start(self.folder))
+            gather_results(lambda: folders.check_fresh_start(self.folder))
             return 0
         loaded = load_state(reader, self.state, only, world, self._guard.unfinished)
         found: int = reader.manifest["step"]
         self._retention.continue_from(found, reader.manifest["run"], world.rank)
         with together():
             self._guard.note_extremes(self.state)
-            changes = apply_changes(loaded, self.folder, self._given_then(reader.manifest))
+            changes = hyperparameters.apply_changes(
+                loaded, self.folder, self._given_then(reader.manifest)
+            )
         if changes:
             say(f"Your changes since step {found} was saved apply: {'; '.join(changes)}.")
         return found
@@ -389,13 +352,13 @@ class Checkpointer(CheckedAttributes):
 
     def steps(self) -> list[int]:
         """The committed steps, ascending, whether intact or not. Any rank may ask by itself."""
-        return list(find_steps(self.folder))
+        return list(folders.find_steps(self.folder))
 
     def __repr__(self) -> str:
-        return as_text(_heading(self._title, self.folder), list_rows(self.folder))
+        return folders.as_text(_heading(self._title, self.folder), folders.list_rows(self.folder))
 
     def _repr_html_(self) -> str:
-        return as_html(_heading(self._title, self.folder), list_rows(self.folder))
+        return folders.as_html(_heading(self._title, self.folder), folders.list_rows(self.folder))
 
 # %% ../../nbs/api/checkpoint/checkpointer.ipynb #ac659841
 RUN_ENTRY = "trainer"  # the same on all ranks, except that only rank 0 has the curves
@@ -406,8 +369,8 @@ def _plan_alone(snapshot: Snapshot, world: World) -> WritePlan:
     if world.size > 1:
         plain = {name for name, t in snapshot.tensors.items() if not isinstance(t, DTensor)}
         differences = Differences(set(snapshot.trees), plain)
-    plan = plan_writes(snapshot, differences, world.rank, world.size)
-    summary, _ = summarise(snapshot, world.size)
+    plan = writer.plan_writes(snapshot, differences, world.rank, world.size)
+    summary, _ = writer.summarise(snapshot, world.size)
     plan.report["digests"] = {
         e: (summary.trees[e] + summary.tensors[e]).hex() for e in summary.trees
     }
@@ -416,7 +379,7 @@ def _plan_alone(snapshot: Snapshot, world: World) -> WritePlan:
 
 def _note_differences(reports: Reports) -> None:
     """Change the reports into those of ranks that had compared their entries."""
-    unequal = unequal_keys([report["digests"] for report in reports]) - {RUN_ENTRY}
+    unequal = writer.unequal_keys([report["digests"] for report in reports]) - {RUN_ENTRY}
     if len(reports) > 1:
         unequal.add(RNG_ENTRY)
     for report in reports:
@@ -432,16 +395,16 @@ def _commit_if_last(save: Save) -> bool:
         if not set(os.listdir(save.path)).issuperset(names):
             return False
         # Two ranks may both find all reports there. Only one of them can rename the folder.
-        path = save.path.rename(folder / f".saving-{new_token()}")
+        path = save.path.rename(folder / f".saving-{folders.new_token()}")
     except FileNotFoundError:
         return False
-    reports = take_reports(path, names)
+    reports = writer.take_reports(path, names)
     if any(report["run"] != reports[0]["run"] for report in reports):
-        remove(path)
+        folders.remove(path)
         raise CheckpointError("The ranks differ in their step or their hyperparameters.")
     _note_differences(reports)
     fields, records, resumed, aside = reports[0]["commit"]
-    write_manifest(path, fields | manifest_fields(records, reports))
+    write_manifest(path, fields | writer.manifest_fields(records, reports))
     retention = Retention(Lineage(folder))  # this may not be rank 0, which keeps the real one
     retention.lineage.adopt(fields["run"])
     retention.resumed = resumed
@@ -486,8 +449,10 @@ class RunCheckpointer(Checkpointer):
             fields = _begin(save, snapshot, self.state, retention, metric)
             commit = fields, snapshot.records, retention.resumed, str(retention.aside)
             retention.lineage.expected = save.id
-        write_now(save, _plan_alone(snapshot, world), world.device)
-        save.leave_report(run=[step, repr(settings(self.state, live=True))], commit=commit)
+        writer.write_now(save, _plan_alone(snapshot, world), world.device)
+        save.leave_report(
+            run=[step, repr(hyperparameters.settings(self.state, live=True))], commit=commit
+        )
         return _commit_if_last(save)
 
     def _given_then(self, manifest: Manifest) -> dict[str, Texts]:
@@ -497,10 +462,12 @@ class RunCheckpointer(Checkpointer):
         # Release 0.1.0 recorded none. The loaded values stand in, except for a rate that was
         # changed during the run with no scheduler: the history has the one that it began with.
         rates = self.state[RUN_ENTRY].history["lr"]
-        found = {entry: settings_of(entry, item) for entry, item in self.state.items()}
+        found = {
+            entry: hyperparameters.settings_of(entry, item) for entry, item in self.state.items()
+        }
         if len(set(rates)) > 1 and "initial_lr" not in self.state["optimizer"].param_groups[0]:
             for groups in found.values():
                 for group in groups:
                     group.pop("lr", None)
             found["optimizer"][0]["lr"] = rates[0]
-        return {entry: as_texts(groups) for entry, groups in found.items()}
+        return {entry: hyperparameters.as_texts(groups) for entry, groups in found.items()}

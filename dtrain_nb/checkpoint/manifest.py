@@ -136,7 +136,7 @@ def items_of(tree: Any) -> dict[Any, Any]:
     for tag in ("dict", "OrderedDict"):
         if isinstance(tree, dict) and tag in tree:
             return {decode(key, lambda name, _: name): value for key, value in tree[tag]}
-    raise CheckpointError("it was saved from something of another kind")
+    raise CheckpointError("the saved value is not a dict")
 
 
 def tensor_name(tree: Any) -> str | None:
@@ -221,9 +221,9 @@ def read_manifest(folder: Path, step: int | None = None) -> Manifest:
     if checksum != Hasher(compact_json(manifest).encode()).hexdigest():
         raise DamagedError(f"{path} fails its checksum")
     if step is not None and manifest["step"] != step:
-        raise DamagedError(f"{path} is that of step {manifest['step']}")
+        raise DamagedError(f"{path} belongs to step {manifest['step']}")
     if list(manifest["files"]) != [shard_name(rank) for rank in range(len(manifest["files"]))]:
-        raise DamagedError(f"{path} lists files that are no part of a checkpoint")
+        raise DamagedError(f"{path} lists files other than one shard file for each rank")
     return manifest
 
 # %% ../../nbs/api/checkpoint/manifest.ipynb #244cd280

@@ -140,8 +140,8 @@ def optimizer_state(entry: str, optimizer: Optimizer, names: Mapping[int, str]) 
     saved = optimizer.state_dict()
     if not {"state", "param_groups"} <= saved.keys():
         raise CheckpointError(
-            f"{type(optimizer).__name__} has a state of its own form, which can't be saved. To "
-            "keep an optimizer in host memory, use FSDPConfig(cpu_offload=True)."
+            f"{type(optimizer).__name__} can't be saved: its state_dict() lacks 'state' or "
+            "'param_groups'. To keep an optimizer in host memory, use FSDPConfig(cpu_offload=True)."
         )
     name_of: dict[Any, str] = {}
     groups = []
@@ -178,7 +178,10 @@ def _check_numbered(reader: Reader, tree: Any, name: str, parameter: Tensor) -> 
     specs = [reader.spec(stored) for stored in tensor_names(items_of(tree)).values()]
     shapes = [spec["shape"] for spec in specs if spec["shape"]]
     if shapes and list(parameter.shape) not in shapes:
-        raise CheckpointError(f"the state in the place of {name} has shape {tuple(shapes[0])}")
+        raise CheckpointError(
+            f"the state saved in the place of {name} has shape {tuple(shapes[0])}, not "
+            f"{tuple(parameter.shape)}. Give the optimizer its parameters in the saved order"
+        )
 
 # %% ../../nbs/api/checkpoint/optimizers.ipynb #b7b32715
 def _dict_items(tree: Any) -> dict[Any, Any]:

@@ -313,5 +313,5 @@ def open_intact(folder: Path, step: int | None, world: World) -> Reader | None:
     what = f"No checkpoint in {folder} is intact" if step is None else f"Step {step} is damaged"
     raise CheckpointError(
         f"{what}: {some(list(skipped.values()))}. Nothing was loaded. Restore the files, "
-        "choose another step, or start afresh in another folder."
+        "choose another step, or start over in another folder."
     )

@@ -363,7 +363,7 @@ def check_fully_loaded(state: Mapping[str, Any], unfinished: set[str]) -> None:
     if mixed:
         raise CheckpointError(
             f"A resume was stopped half way, so {some(mixed)} may mix two steps and won't be "
-            "saved. Call resume() again, or build them anew."
+            "saved. Call resume() again, or rebuild them."
         )
 
 # %% ../../nbs/api/checkpoint/resuming.ipynb #cd139d74
@@ -406,7 +406,7 @@ def load_state(
         except Exception as error:
             raise CheckpointError(
                 f"Loading {reader.folder} failed half way: {type(error).__name__}: {error} "
-                "Remove the cause and call resume() again."
+                "Fix the cause and call resume() again."
             ) from error
     half_loaded.difference_update(marked)
     unfinished.difference_update(entries)

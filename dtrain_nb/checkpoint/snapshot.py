@@ -37,7 +37,7 @@ from ..runtime.tensors import local_part
 def kind_of(name: str, value: Any) -> str:
     """Whether an entry of the state is a "module", "optimizer", "object" or "dict"."""
     if not isinstance(name, str) or name in ("", RNG_ENTRY) or "." in name or "/" in name:
-        raise ConfigError(f"{name!r} can't name an entry. Use a word without '.' or '/'.")
+        raise ConfigError(f"Invalid entry name {name!r}. Use a word without '.' or '/'.")
     if isinstance(value, nn.Module):
         return "module"
     if isinstance(inner_optimizer(value), Optimizer):

@@ -341,8 +341,8 @@ class Save:
 # %% ../../nbs/api/checkpoint/writer.ipynb #5851deda
 def _failure(folder: Path, step: int, rank: int, reason: str) -> CheckpointError:
     return CheckpointError(
-        f"Step {step} was not saved to {folder}. Rank {rank} met {reason}. Earlier checkpoints "
-        "are untouched. Remove the cause and save again."
+        f"Step {step} was not saved to {folder}. Rank {rank} failed with {reason}. Earlier "
+        "checkpoints are untouched. Fix the cause and save again."
     )
 
 

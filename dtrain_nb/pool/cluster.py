@@ -27,6 +27,7 @@ from .transport import messages, wire
 from .transport.messages import CollectiveLog, Failure, Outcome, Spec, Status
 from .worker import tasks
 from .worker.tracebacks import read_stack
+from ..runtime import events
 from ..runtime.errors import ConfigError, DtrainError, RankError, check_choice
 
 P = ParamSpec("P")
@@ -340,12 +341,20 @@ class ConnectedRanks:
         **_: P.kwargs,
     ) -> dict[int, R]:
         """Ask these ranks' control threads, and return the answers that come in time."""
-        return self.poll_each(dict.fromkeys(ranks, arguments), timeout, task)
+        return self._poll_each(dict.fromkeys(ranks, arguments), timeout, task)
 
-    def poll_each(
+    def request(self, replies: Replies, name: str) -> bool:
+        """From any thread: pass a request to the task of `replies`. True if all ranks listen."""
+        running = list(replies.running().items())
+        if name == events.SAVE:  # one rank tells the rest: two might hear it in different steps
+            running = running[:1]
+        arguments = {rank: (reply.number, name) for rank, reply in running}
+        answers = self._poll_each(arguments, 2.0, tasks.request)
+        return bool(answers) and all(answers.values())
+
+    def _poll_each(
         self, arguments: dict[int, tuple[Any, ...]], timeout: float, task: Callable[..., R]
     ) -> dict[int, R]:
-        """`poll`, with other arguments for each rank."""
         connections = self.connections
         replies = Replies({r: connections[r].ask_now(task, *own) for r, own in arguments.items()})
         with self.changed:

@@ -180,15 +180,6 @@ class Watcher:
         self._output = cluster.output
         self._detector = HangDetector(ranks, self._output.notify, self._pending)
 
-    def request(self, name: str) -> bool:
-        """From any thread: pass a request to the running ranks, and say whether all listen."""
-        running = list(self._replies.running().items())
-        if name == events.SAVE:  # one rank tells the rest: two might hear it in different steps
-            running = running[:1]
-        arguments = {rank: (reply.number, name) for rank, reply in running}
-        answers = self._cluster.poll_each(arguments, 2.0, tasks.request)
-        return bool(answers) and all(answers.values())
-
     def watch(self, pause: Pause) -> None:
         """Return once all ranks have replied, one has failed, they hang, or Stop must interrupt."""
         stops_seen = 0
@@ -203,7 +194,8 @@ class Watcher:
             if pause.all_paused():
                 pause.serve()
             if self.stops > stops_seen:
-                if self.stops > 1 or self.prompts.closed or not self.request(events.STOP):
+                at_once = self.stops > 1 or self.prompts.closed
+                if at_once or not self._cluster.request(self._replies, events.STOP):
                     return
                 self._output.notify("Stopping after this step. Stop again to interrupt at once.")
                 stops_seen = 1
@@ -476,7 +468,7 @@ class Job:
 
     def request(self, name: str) -> bool:
         """From any thread: pass on a request such as `SAVE`, and say whether it was taken."""
-        return self._watcher.request(name)
+        return self._cluster.request(self._replies, name)
 
     def notify(self, text: str) -> None:
         """Show a notice under the job's cell."""

@@ -21,6 +21,7 @@ from typing import Any
 
 from .transport.messages import DISPLAY, TEXT, Failure, name_ranks, rank_list
 from ..runtime.errors import RankError
+from ..runtime.internals.ipython_state import running_shell
 
 STREAMS = ("stdout", "stderr")
 TEXT_WAIT = 0.025  # seconds that a line waits for the other ranks' copies
@@ -300,7 +301,7 @@ class Screen:
 
     def show(self, kind: str, content: dict[str, Any]) -> None:
         """Show one of Jupyter's display messages."""
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        shell = running_shell()
         if shell is None:
             if kind != "clear_output":
                 self.write("stdout", content["data"].get("text/plain", "") + "\n")

@@ -79,7 +79,8 @@ class Pause:
         notice_at = time.monotonic() + NOTICE_SECONDS
         try:
             while not (self.is_held or self._ended.is_set()):
-                listens = self._request()  # again and again, since a loop may start or end
+                # Again and again, since a training loop may start or end meanwhile.
+                listens = self._cluster.request(self._replies, events.PAUSE)
                 events.while_waiting.run()
                 if not self._held.wait(0.1) and time.monotonic() > notice_at:
                     notice_at = math.inf
@@ -87,12 +88,6 @@ class Pause:
                     screen.write("stderr", notice + "\n")
         except KeyboardInterrupt:
             raise Stopped("This cell has not run. The background cell goes on.") from None
-
-    def _request(self) -> bool:
-        """Ask the ranks to pause, and say whether all of them are in a loop that listens."""
-        arguments = {rank: (reply.number,) for rank, reply in self._replies.running().items()}
-        answers = self._cluster.poll_each(arguments, 2.0, _request_pause)
-        return bool(answers) and all(answers.values())
 
     def _release(self, now: int) -> None:
         with self._cluster.changed:
@@ -122,12 +117,7 @@ class Pause:
             reply.paused = False
             cluster.connections[rank].ask(_resume, self._resume_time)
 
-# %% ../../nbs/api/pool/pause.ipynb #c8181bca
-def _request_pause(rank: "Rank", number: int) -> bool:
-    """Pass the request to the task with this number, and say whether it listens."""
-    return rank.request(number, events.PAUSE)
-
-
+# %% ../../nbs/api/pool/pause.ipynb #96e77de2
 def _resume(rank: "Rank", time: int | None) -> None:
     """End the loop in `serve_cells`. `time` is given if other cells have run meanwhile."""
     rank.paused = False

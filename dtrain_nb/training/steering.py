@@ -29,7 +29,9 @@ from ..runtime import events
 from ..runtime.collectives import gather_objects, require_same, say
 from ..runtime.errors import ConfigError, DtrainError
 from ..runtime.internals.fsdp_state import reset_step
-from ..runtime.rng import resume_rng_state, rng_state
+from ..runtime.internals.ipython_state import running_shell
+from ..runtime.internals.torch_training import is_initialized
+from ..runtime.rng import rng_state, set_rng_state
 from ..runtime.world import current_world
 from .accumulation import sum_over_ranks
 from .modules import ForwardUpdates
@@ -54,7 +56,7 @@ def _forget_stop(*_: Any) -> None:
 
 
 def _hold_stop(caller: str) -> None:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = running_shell()
     if shell and _forget_stop not in shell.events.callbacks["pre_run_cell"]:
         shell.events.register("pre_run_cell", _forget_stop)
     in_script = caller == "__main__" and not hasattr(sys, "ps1")  # only a prompt has ps1
@@ -114,7 +116,7 @@ def sync_requests(
 @contextmanager
 def _preserve_modules() -> Iterator[ForwardUpdates]:
     modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
-    modules = [module for module in modules if "_modules" in vars(module)]
+    modules = [module for module in modules if is_initialized(module)]
     modes = [(ref(module), module.training) for module in modules]
     gradients = _take_gradients(modules)
     updates = ForwardUpdates(modules)
@@ -165,7 +167,7 @@ def run_waiting_cells(trainer: object = None) -> None:
         with _preserve_modules() as updates, torch.enable_grad():
             pause.serve_cells(around_cell=updates.watching)
     finally:
-        resume_rng_state(_generators.pop(trainer), device, None)
+        set_rng_state(_generators.pop(trainer), device)
     logger.flush()  # so that the pause doesn't count as a slow step
 
 # %% ../../nbs/api/training/steering.ipynb #7e0e9506

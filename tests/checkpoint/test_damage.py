@@ -43,7 +43,7 @@ FAULTS = {
     ),
     "foreign manifest": (MANIFEST, "is not a", lambda path, old: path.write_text("[]")),
     "changed number": (MANIFEST, "fails its checksum", lambda p, old: edit(p, "0.005", "0.006")),
-    "another manifest": (MANIFEST, "is that of step 1", lambda path, old: shutil.copy(old, path)),
+    "another manifest": (MANIFEST, "belongs to step 1", lambda path, old: shutil.copy(old, path)),
 }
 
 

@@ -349,7 +349,8 @@ def test_a_background_error_on_one_rank_is_raised_on_all(pools, tmp_path):
                     patch.setattr(writer, "write_file", refuse)
                     patch.setattr(writer.Save, "_give_up", lambda self: None)  # nor can it tell
                 ckpt.save(2)
-                with pytest.raises(CheckpointError, match=f"Rank {culprit} met PermissionError"):
+                cause = f"Rank {culprit} failed with PermissionError"
+                with pytest.raises(CheckpointError, match=cause):
                     ckpt.save(3)
             assert names_in(tmp_path) == ["step-00000001"]
         ckpt.save(2, blocking=True)

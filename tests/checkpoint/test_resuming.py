@@ -350,7 +350,7 @@ def test_trainable_only_keeps_what_was_trained_and_then_frozen(tmp_path):
     [
         (lambda f: Checkpointer(f, nn.Linear(1, 1)), "state must be a dict"),
         (lambda f: Checkpointer(f, {"step": 3}), "can't be restored in place"),
-        (lambda f: Checkpointer(f, {"a.b": {}}), "can't name an entry"),
+        (lambda f: Checkpointer(f, {"a.b": {}}), "Invalid entry name"),
         (lambda f: Checkpointer("s3://bucket/run", {"a": {}}), "Mount the storage"),
         (lambda f: Checkpointer(f, {"a": {}}, keep=0), "keep=0"),
         (lambda f: Checkpointer(f, {"a": {}}, keep_best=1), "needs keep"),

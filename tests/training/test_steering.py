@@ -1,6 +1,8 @@
 """What cells between steps, and the Save button, do to a run."""
 
 import contextlib
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -103,3 +105,10 @@ def test_an_own_loops_changed_rate_is_marked(tmp_path):
     log(7, loss=1.0)
     run_between_steps(lambda: optimizer.param_groups[0].update(lr=0.01))
     assert logger.run_state()["marks"] == [(7, "lr 0.1 → 0.01")]
+
+
+def test_a_script_that_trains_imports_neither_ipython_nor_the_cluster():
+    code = "import sys; from dtrain_nb import Trainer, between_steps; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "dtrain_nb.pool.pause" in loaded
+    assert loaded.isdisjoint({"IPython", "dtrain_nb.pool.cluster", "dtrain_nb.pool.worker.rank"})

@@ -132,7 +132,7 @@ def _read_tensor(folder: Path, name: str, saved: Any, places: dict[Any, Any]) ->
             whole[chunk_slices(chunk.offsets, chunk.sizes)] = _read_item(folder, place)
             filled += chunk.sizes.numel()
     if filled != whole.numel():
-        raise CheckpointError(f"The shards of {name} in {folder} don't make up the whole.")
+        raise CheckpointError(f"The shards of {name} in {folder} don't cover the whole tensor.")
     return whole
 
 # %% ../../../nbs/api/checkpoint/export/importing.ipynb #94689659

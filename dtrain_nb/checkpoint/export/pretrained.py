@@ -66,9 +66,7 @@ class ExportOptions:
         if self.format is not None:
             check_choice("format", self.format, ["comfyui"])
         if self.format and self.merge:
-            raise ConfigError(
-                "The comfyui format is an adapter's, and merge leaves none. Drop one."
-            )
+            raise ConfigError("format='comfyui' writes an adapter, and merge removes it. Drop one.")
 
     @property
     def path(self) -> Path:

@@ -126,7 +126,7 @@ _OPTIONS = {
     _ACTIVATIONS: _SMALLER,
     _REQUEST: _SMALLER,
     _CACHE: "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the ranks start",
-    _OTHERS: "ending what else uses this card, which may be this notebook's own kernel",
+    _OTHERS: "ending other processes on this GPU, which may include this notebook's own kernel",
 }
 
 

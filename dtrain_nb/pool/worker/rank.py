@@ -180,7 +180,7 @@ class Rank:
         self.variables = RankVariables(self.shell.user_ns)
         self.imports = Imports()
         self.debugger = RankDebugger(self._prompt, lambda: self.task.stopping)
-        self._scopes: dict[int, events.Scope] = {}  # by each task's number
+        self.scopes: dict[int, events.Scope] = {}  # by each task's number
         # `pause.serve_cells` sets these two.
         self.paused = False
         self.around_cell: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -201,11 +201,6 @@ class Rank:
     def send_event(self, topic: str, payload: Any) -> None:
         """Send the kernel something that running code has published."""
         self.outbox.send(EVENT, topic, payload)
-
-    def request(self, number: int, name: str) -> bool:
-        """From any thread: pass a request to a task, and say whether it listens."""
-        scope = self._scopes.get(number)
-        return scope is not None and scope.request(name)
 
     def interrupt(self, number: int) -> None:
         """From any thread: stop a task, whether it is queued, running or paused."""
@@ -241,7 +236,7 @@ class Rank:
         signal.signal(signal.SIGINT, self.task.on_signal)  # the last cell may have replaced it
         self.shell.bars.hide_until_they_advance()
         with events.new_scope() as scope:
-            self._scopes[number] = scope
+            self.scopes[number] = scope
             try:
                 try:
                     self.task.enter(number)
@@ -252,7 +247,7 @@ class Rank:
                 self.task.number = None  # again, since an interrupt can land in the `finally`
                 failure = _diagnose(error, self)
                 self.debugger.label(error, failure)
-        del self._scopes[number]
+        del self.scopes[number]
         return self.outcome(value, failure)
 
     def outcome(self, value: Any = None, failure: Failure | None = None) -> Outcome:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from ..namespace.process import Load, write_setting
+from ..namespace.process import Load, apply_environment, write_setting
 from ..namespace.tracking import Packed, PartGroup, ShardedValue, pack_for_kernel
 from ..namespace.variables import Diff, Update
 from dtrain_nb.pool.transport.messages import (
@@ -105,11 +105,7 @@ def sync_env(
     with suppress(OSError):  # another machine may lack the folder
         os.chdir(folder)
     sys.path[:0] = [entry for entry in path if entry not in sys.path]
-    for name, value in environment.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    apply_environment(environment)
 
 
 def imported(rank: "Rank", modules: set[str]) -> set[str]:
@@ -229,7 +225,8 @@ def unfinished(rank: "Rank") -> list[Pending]:
 
 def request(rank: "Rank", number: int, name: str) -> bool:
     """Pass a request such as `STOP` to the task with this number, and say whether it listens."""
-    return rank.request(number, name)
+    scope = rank.scopes.get(number)
+    return scope is not None and scope.request(name)
 
 
 def answer(rank: "Rank", line: str) -> None:
