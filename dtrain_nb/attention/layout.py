@@ -21,7 +21,7 @@ from .algorithms.ring import Step, ring_schedule, run_ring
 from .algorithms.ulysses import match_heads, ulysses_all_to_all
 from ..runtime.errors import ConfigError
 from ..runtime.events import attention_operators
-from ..runtime.internals.torch_attention import is_fake_tensor
+from ..runtime.internals.torch_tracing import is_fake_tensor
 from ..runtime.mesh import current_mesh
 from ..runtime.tables import Cell, html_table
 from ..runtime.tensors import sum_dtype

@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .optimizers import LOCAL_OPTIONS, inner_optimizer
 from ..runtime.errors import ConfigError
-from ..runtime.internals.torch_checkpoint import INNER_SCHEDULERS, SCHEDULER_PRIVATE_STATE
+from ..runtime.internals.torch_state import INNER_SCHEDULERS, SCHEDULER_PRIVATE_STATE
 
 # %% ../../nbs/api/checkpoint/hyperparameters.ipynb #80ad030c
 # Options that a scheduler keeps in its optimizer's groups.

@@ -20,7 +20,7 @@ from ..models.family import own_class
 from ..models.registry import family_of
 from ..models.weights import lora_layers, used_rules
 from ..models.wrappers import clean_name, stock_names, unwrap
-from ..runtime.internals.torch_checkpoint import WEIGHT_NORM_CLASS
+from ..runtime.internals.torch_state import WEIGHT_NORM_CLASS
 from ..runtime.rng import preserve_rng_state
 
 # %% ../../nbs/api/checkpoint/recipes.ipynb #ddb2cee7

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ..runtime.errors import CheckpointError
 from ..runtime.hashing import Hasher64
-from ..runtime.internals.torch_checkpoint import shard_offset
+from ..runtime.internals.torch_state import shard_offset
 from ..runtime.tensors import local_part
 
 # %% ../../nbs/api/checkpoint/tensors.ipynb #a1e109f4

@@ -31,7 +31,7 @@ from ..models.causal_lm import IGNORED
 from ..runtime.collectives import check_same, digest, gather_results
 from ..runtime.errors import ConfigError, check_choice, require
 from ..runtime.internals.patches import Patch, applied_once, wrap
-from ..runtime.internals.transformers_attention import force_checkpoint_function
+from ..runtime.internals.transformers_state import force_checkpoint_function
 from ..runtime.mesh import Mesh, current_mesh
 from ..sharding.recompute import offload_checkpoint
 

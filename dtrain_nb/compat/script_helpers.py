@@ -20,7 +20,7 @@ from filelock import FileLock
 
 from ..runtime.errors import ConfigError, require, whole_number
 from ..runtime.internals.patches import Patch, applied_once, replace, wrap
-from ..runtime.internals.transformers_attention import deepspeed_config_hidden
+from ..runtime.internals.transformers_state import deepspeed_config_hidden
 
 # %% ../../nbs/api/compat/script_helpers.ipynb #2bd455b8
 def _folders(directory: Path, prefix: str, suffix: str = "") -> list[Path]:

@@ -20,8 +20,7 @@ from .causal_lm import IGNORED
 from ..runtime.devices import is_accelerator, is_nvidia
 from ..runtime.errors import ConfigError
 from ..runtime.internals.patches import replace
-from ..runtime.internals.torch_attention import forward_hook_count
-from ..runtime.internals.torch_sharding import is_discarding
+from ..runtime.internals.torch_state import forward_hook_count, is_discarding
 from ..runtime.tensors import on_host, sum_dtype, upload
 
 # %% ../../nbs/api/models/chunked_loss.ipynb #c9c0be56

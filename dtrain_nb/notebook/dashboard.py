@@ -31,7 +31,7 @@ from dtrain_nb.notebook.panel import (
     ranks_html,
 )
 from ..runtime import events
-from ..runtime.internals.ipython_notebook import WidgetMessages
+from ..runtime.internals.ipython_state import WidgetMessages
 
 # %% ../../nbs/api/notebook/dashboard.ipynb #74dfeb22
 _MAX_GALLERIES = 3  # runs of one cell whose samples are shown

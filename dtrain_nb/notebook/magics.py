@@ -32,7 +32,7 @@ from ..pool.namespace.names import names_in
 from ..pool.session import Session
 from ..pool.transport.messages import Spec
 from ..runtime.errors import ConfigError, DtrainError, RankError
-from ..runtime.internals.ipython_notebook import on_idle_interrupt
+from ..runtime.internals.ipython_state import on_idle_interrupt
 
 # %% ../../nbs/api/notebook/magics.ipynb #bd1c17d9
 @dataclass

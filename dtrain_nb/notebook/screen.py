@@ -17,7 +17,7 @@ from IPython import get_ipython
 
 from .dashboard import Dashboard
 from ..pool.output import Screen
-from ..runtime.internals.ipython_notebook import is_kernel_stream, send_output
+from ..runtime.internals.ipython_state import is_kernel_stream, send_output
 
 # %% ../../nbs/api/notebook/screen.ipynb #9ac56536
 Request = dict[str, Any]  # the Jupyter message that ran a cell

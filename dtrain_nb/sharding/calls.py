@@ -29,9 +29,14 @@ from ..runtime.errors import ConfigError
 from ..runtime.events import after_cell, after_recovery
 from ..runtime.internals import fsdp_state
 from ..runtime.internals.patches import replace, wrap
-from ..runtime.internals.torch_sharding import parameter_table, view_base, wrap_conversions
-from ..runtime.internals.torch_state import map_tensors, tensors_in
-from ..runtime.internals.transformers_sharding import wrap_unfinished_check
+from dtrain_nb.runtime.internals.torch_state import (
+    map_tensors,
+    parameter_table,
+    tensors_in,
+    view_base,
+    wrap_conversions,
+)
+from ..runtime.internals.transformers_state import wrap_unfinished_check
 from ..runtime.tensors import is_split
 from ..runtime.world import World
 from . import precision

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..models.wrappers import unwrap
-from ..runtime.internals import torch_sharding
+from ..runtime.internals import torch_state, torch_tracing
 from ..runtime.internals.torch_state import map_tensors, outside_mode
 from .precision import MixedOperands
 
@@ -40,7 +40,7 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             with ExitStack() as stack:
-                stack.enter_context(torch_sharding.strict_compiler(VERSIONS, self.allow_breaks))
+                stack.enter_context(torch_tracing.strict_compiler(VERSIONS, self.allow_breaks))
                 if self.at_limit:
                     stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
                 stack.enter_context(outside_mode(MixedOperands))  # the mode would cost a version
@@ -52,13 +52,13 @@ class Compiled:
 
     def _fall_back(self, error: Exception) -> bool:
         """Warn, and allow from now on what the compiler refused. False for any other error."""
-        if torch_sharding.is_recompile_limit(error) and not self.at_limit:
+        if torch_tracing.is_recompile_limit(error) and not self.at_limit:
             self.at_limit = True
             message = (
                 f"{self.name} was compiled {VERSIONS} times, so further kinds of input run "
                 "uncompiled. Set TORCH_LOGS=recompiles to see what keeps changing."
             )
-        elif torch_sharding.is_graph_break(error) and not self.allow_breaks:
+        elif torch_tracing.is_graph_break(error) and not self.allow_breaks:
             self.allow_breaks = True
             message = (
                 f"{self.name} can't be compiled as one graph, so parts of it run uncompiled, or "
@@ -90,6 +90,6 @@ def as_in_training(
         return forward(*args, **kwargs)
     # Autograd refuses to save a tensor that was made in inference mode.
     args, kwargs = map_tensors(lambda t: t.clone() if t.is_inference() else t, (args, kwargs))
-    with torch_sharding.discarding():
+    with torch_state.discarding():
         output = forward(*args, **kwargs)
     return map_tensors(torch.Tensor.detach, output)

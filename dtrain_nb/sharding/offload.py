@@ -20,7 +20,7 @@ from ..runtime.devices import device_module, host_buffer, is_accelerator
 from ..runtime.errors import ConfigError
 from ..runtime.events import after_recovery
 from ..runtime.internals import fsdp_state
-from ..runtime.internals.torch_sharding import pop_saved_tensor_hooks
+from ..runtime.internals.torch_state import pop_saved_tensor_hooks
 from ..runtime.world import current_world
 from .config import base_modules
 

@@ -25,9 +25,13 @@ from ..models.registry import family_of
 from ..runtime.devices import supports_bf16
 from ..runtime.errors import ConfigError
 from ..runtime.events import after_recovery, attention_operators
-from ..runtime.internals.diffusers_sharding import chosen_attention_backend
-from ..runtime.internals.torch_sharding import view_base
-from ..runtime.internals.torch_state import function_modes, map_tensors, tensors_in
+from ..runtime.internals.diffusers_state import chosen_attention_backend
+from dtrain_nb.runtime.internals.torch_state import (
+    function_modes,
+    map_tensors,
+    tensors_in,
+    view_base,
+)
 from .config import FSDPConfig
 
 # %% ../../nbs/api/sharding/precision.ipynb #cdec7800

@@ -27,7 +27,7 @@ from dtrain_nb.models.quantized import (
 from ..models.wrappers import stock_names
 from ..runtime.devices import device_module, is_nvidia
 from ..runtime.errors import ConfigError
-from ..runtime.internals.torch_sharding import parameter_table, scaled_mm
+from ..runtime.internals.torch_state import parameter_table, scaled_mm
 from .config import FSDPConfig, base_modules, find_blocks
 from .precision import compute_dtype, fp32_parameter_names
 

@@ -27,12 +27,13 @@ from torch.utils.checkpoint import (
 from ..runtime.errors import ConfigError
 from ..runtime.events import attention_operators
 from ..runtime.internals.patches import wrap
-from dtrain_nb.runtime.internals.torch_sharding import (
+from dtrain_nb.runtime.internals.torch_state import (
     argument_names,
+    function_modes,
     is_discarding,
     parameter_table,
+    write_count,
 )
-from ..runtime.internals.torch_state import function_modes, write_count
 from .compilation import Compiled
 from .config import FSDPConfig
 from .offload import offloaded

@@ -19,7 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from ..models.family import eval_mode
 from ..models.quantized import mix_in
 from ..runtime.errors import ConfigError
-from ..runtime.internals.torch_sharding import real_tensors, swapped_parameters
+from ..runtime.internals.torch_state import swapped_parameters
+from ..runtime.internals.torch_tracing import real_tensors
 from .config import base_modules
 from .precision import HALF
 from .recompute import Replay

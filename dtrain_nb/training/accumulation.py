@@ -27,7 +27,7 @@ from ..models.causal_lm import IGNORED
 from ..runtime.collectives import gather_objects
 from ..runtime.errors import ConfigError
 from ..runtime.internals.patches import replace
-from ..runtime.internals.torch_training import divisors
+from ..runtime.internals.torch_state import divisors
 from ..runtime.mesh import current_mesh
 from ..runtime.tensors import on_host, sum_dtype
 from ..runtime.world import current_world

@@ -21,7 +21,7 @@ from ..checkpoint.writer import wait_for_copies
 from ..runtime import optimizer_hooks
 from ..runtime.errors import CheckedAttributes, ConfigError
 from ..runtime.events import uninterrupted
-from ..runtime.internals.torch_training import foreach_lerp_
+from ..runtime.internals.torch_state import foreach_lerp_
 from ..runtime.tensors import local_part, shard_like, sum_dtype
 from .modules import reshard, trainable_parameters
 

@@ -25,7 +25,7 @@ from ..models.wrappers import require_in_step
 from ..runtime import optimizer_hooks
 from ..runtime.errors import ConfigError
 from ..runtime.internals.fsdp_state import reset_step
-from ..runtime.internals.torch_training import is_initialized, persistent_buffers
+from ..runtime.internals.torch_state import is_initialized, persistent_buffers
 from ..sharding.recompute import is_replaced
 
 Model = nn.Module | Mapping[str, nn.Module]

@@ -30,7 +30,7 @@ from ..runtime.collectives import gather_objects, require_same, say
 from ..runtime.errors import ConfigError, DtrainError
 from ..runtime.internals.fsdp_state import reset_step
 from ..runtime.internals.ipython_state import running_shell
-from ..runtime.internals.torch_training import is_initialized
+from ..runtime.internals.torch_state import is_initialized
 from ..runtime.rng import rng_state, set_rng_state
 from ..runtime.world import current_world
 from .accumulation import sum_over_ranks

@@ -29,8 +29,8 @@ from ..models.wrappers import unwrap
 from ..runtime import events
 from ..runtime.collectives import say
 from ..runtime.devices import device_module, is_accelerator
-from ..runtime.internals.torch_flops import FlopCounter
 from ..runtime.internals.torch_state import tensors_in
+from ..runtime.internals.torch_tracing import FlopCounter
 from ..runtime.mesh import current_mesh
 from ..runtime.rng import rng_state, set_rng_state
 from ..runtime.world import current_world

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from ..runtime.collectives import gather_objects
 from ..runtime.errors import ConfigError
 from ..runtime.internals.fsdp_state import compute_dtypes
-from ..runtime.internals.torch_training import any_non_finite, foreach_mul_, foreach_norm
+from ..runtime.internals.torch_state import any_non_finite, foreach_mul_, foreach_norm
 from ..runtime.mesh import current_mesh
 from ..runtime.tensors import local_part, sum_dtype
 from ..runtime.world import current_world

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import dtrain_nb as dt
-from dtrain_nb.runtime.internals.torch_training import divisors
+from dtrain_nb.runtime.internals.torch_state import divisors
 from tests import language_models as made
 from tests.training import toy
 

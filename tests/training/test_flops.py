@@ -6,7 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from dtrain_nb import FSDPConfig, Trainer, causal_lm_loss, fsdp_wrapper, make_loader
 from dtrain_nb.metrics import logger
-from dtrain_nb.runtime.internals.torch_flops import FlopCounter
+from dtrain_nb.runtime.internals.torch_tracing import FlopCounter
 from dtrain_nb.training import step
 
 WIDTH, INNER, LAYERS, VOCABULARY, LENGTH = 16, 48, 2, 40, 12

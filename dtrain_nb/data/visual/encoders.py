@@ -33,7 +33,7 @@ from ...runtime.collectives import digest
 from ...runtime.environment import is_user_file
 from ...runtime.errors import ConfigError, whole_number
 from ...runtime.hashing import hash_json, hash_tensors
-from ...runtime.internals.accelerate_data import has_accelerate_hook
+from ...runtime.internals.accelerate_state import has_accelerate_hook
 
 # %% ../../../nbs/api/data/visual/encoders.ipynb #fd36d370
 # These may be installed from a checkout, and so lie outside site-packages.

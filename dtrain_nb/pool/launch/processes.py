@@ -400,7 +400,7 @@ def _run_rank(
     from dtrain_nb.pool.recovery.repair import ProcessGroups
     from dtrain_nb.pool.worker.rank import Rank, serve
     from dtrain_nb.runtime.devices import BACKENDS
-    from dtrain_nb.runtime.internals.accelerate_pool import allow_changing_precision
+    from dtrain_nb.runtime.internals.accelerate_state import allow_changing_precision
     from dtrain_nb.runtime.internals.c10d_state import NO_TIMEOUT
     from dtrain_nb.runtime.world import current_world, select_device
 

@@ -34,7 +34,7 @@ from ...runtime import optimizer_hooks
 from ...runtime.devices import device_module, is_accelerator, synchronize
 from ...runtime.environment import patient_threads
 from ...runtime.internals import c10d_state, fsdp_state
-from ...runtime.internals.python_pool import in_python_thread
+from ...runtime.internals.library_state import in_python_thread
 
 # %% ../../../nbs/api/pool/recovery/repair.ipynb #564ee7c9
 _PAIRWISE_METHODS = ("send", "recv", "recv_anysource", "monitored_barrier")

@@ -47,8 +47,7 @@ from ...runtime import events
 from ...runtime.devices import lasting_fault, memory_in_use, memory_total
 from ...runtime.errors import ConfigError, DtrainError
 from ...runtime.internals import fsdp_state
-from ...runtime.internals.profiler_state import allow_one_profiler
-from ...runtime.internals.python_pool import run_exit_handlers
+from ...runtime.internals.library_state import allow_one_profiler, run_exit_handlers
 from ...runtime.world import World
 
 # %% ../../../nbs/api/pool/worker/rank.ipynb #26f15920
@@ -186,7 +185,7 @@ class Rank:
         self.around_cell: Callable[[], AbstractContextManager[None]] = nullcontext
         # Hooks are keyed by a number, and those from the notebook come with theirs.
         torch.utils.hooks.RemovableHandle.next_id += 1 << 40
-        allow_one_profiler(lambda: ConfigError(_TWO_PROFILERS))
+        allow_one_profiler(torch, lambda: ConfigError(_TWO_PROFILERS))
 
     def _show(self, kind: str, content: dict[str, Any]) -> None:
         self.outbox.send(DISPLAY, kind, content, in_order=True)

@@ -39,8 +39,8 @@ from ..transport.messages import Failure
 from .memory import deleting
 from .tracebacks import is_plumbing
 from ...runtime.errors import DtrainError
+from ...runtime.internals.library_state import CHILDREN, MODULE_STORES
 from ...runtime.internals.patches import replace
-from ...runtime.internals.torch_pool import CHILDREN, MODULE_STORES
 
 Show = Callable[[str, dict[str, Any]], None]
 CHAIN = r"""[^\W\d]\w*(?:\.\w+|\[(?:-?\d+|'[^']*'|"[^"]*")\])*"""  # as in model.blocks[0].attn

@@ -4,16 +4,14 @@
 
 # %% auto #0
 __all__ = ['aten', 'cpu_flash_forward', 'cpu_flash_backward', 'cudnn_forward', 'cudnn_backward', 'flash_forward',
-           'flash_backward', 'efficient_forward', 'efficient_backward', 'varlen_forward', 'varlen_backward',
-           'is_fake_tensor', 'forward_hook_count']
+           'flash_backward', 'efficient_forward', 'efficient_backward', 'varlen_forward', 'varlen_backward']
 
 # %% ../../../nbs/api/runtime/internals/torch_attention.ipynb #e3e5b0ee
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
+from torch import Tensor
 
 aten = torch.ops.aten
 
@@ -90,13 +88,3 @@ def varlen_forward(inputs: Sequence[Tensor], **options: Any) -> Any:
 def varlen_backward(tensors: Sequence[Tensor], **options: Any) -> Any:
     rng_state, unused = _flash_rng(tensors[1])
     return aten._flash_attention_backward(*tensors, rng_state=rng_state, unused=unused, **options)
-
-# %% ../../../nbs/api/runtime/internals/torch_attention.ipynb #24df41e3
-def is_fake_tensor(tensor: Tensor) -> bool:
-    """Whether `tensor` has only a shape, as under `FakeTensorMode`."""
-    return is_fake(tensor)
-
-
-def forward_hook_count(module: nn.Module) -> int:
-    """How many forward hooks `module` has."""
-    return len(module._forward_hooks)

@@ -21,7 +21,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ...models.weights import base_name, config_from
 from ...runtime.errors import ConfigError, require
-from ...runtime.internals.transformers_sharding import model_from_config
+from ...runtime.internals.transformers_state import model_from_config
 from .weights import Source, is_transformers, read_json
 from ..precision import HALF, fp32_parameter_names
 

@@ -25,7 +25,7 @@ from torch import nn
 
 from ...models.weights import Lazies, LazyTensor, Read, concatenate, derive, from_published
 from ...runtime.errors import ConfigError
-from ...runtime.internals.diffusers_sharding import rename_deprecated_keys
+from ...runtime.internals.diffusers_state import rename_deprecated_keys
 
 # %% ../../../nbs/api/sharding/loading/weights.ipynb #2dd44a5e
 @dataclass(frozen=True)

@@ -32,8 +32,8 @@ from torch import nn
 
 from ...runtime.environment import VISIBLE_DEVICES
 from ...runtime.errors import ConfigError, DtrainError, whole_number
-from ...runtime.internals.torch_sharding import init_fake_process_group
 from ...runtime.internals.torch_state import tensors_in
+from ...runtime.internals.torch_tracing import init_fake_process_group
 from ...runtime.tables import html_table, text_table
 from ...runtime.world import World
 from ..config import RECOMPUTE_MODES, FSDPConfig, config_or_default, fsdp_mesh

@@ -24,8 +24,8 @@ from ...models.registry import family_of
 from ...models.wrappers import unwrap
 from ...runtime.errors import ConfigError
 from ...runtime.internals.patches import replace
-from ...runtime.internals.torch_sharding import fake_mode, watching_storages
 from ...runtime.internals.torch_state import map_tensors, tensors_in
+from ...runtime.internals.torch_tracing import fake_mode, watching_storages
 from ...runtime.tensors import local_part
 from ...runtime.world import World
 from ..calls import Boundary

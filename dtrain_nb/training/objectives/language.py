@@ -33,7 +33,7 @@ from dtrain_nb.models.wrappers import (
 )
 from ...runtime.errors import ConfigError
 from ...runtime.internals.patches import wrap
-from ...runtime.internals.transformers_attention import replace_loss_function
+from ...runtime.internals.transformers_state import replace_loss_function
 from ...runtime.tensors import on_host, upload
 from .diffusion import Batch, require_keys
 

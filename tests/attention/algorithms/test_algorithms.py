@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from dtrain_nb import ConfigError, SequenceParallel
 from dtrain_nb.attention.algorithms import masks, p2p, passes
-from dtrain_nb.runtime.internals.torch_flops import FlopCounter
+from dtrain_nb.runtime.internals.torch_tracing import FlopCounter
 from tests.attention.reference import SPLITTING, case_error, case_errors, failures
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dtrain_nb as dt
 from dtrain_nb import ConfigError, causal_lm_loss
 from dtrain_nb.models import chunked_loss
-from dtrain_nb.runtime.internals.torch_flops import FlopCounter
+from dtrain_nb.runtime.internals.torch_tracing import FlopCounter
 from tests import architectures, tiny
 from tests import language_models as made
 from tests.attention import flash_model
