@@ -31,10 +31,15 @@ def _export_metadata(file: Path) -> dict[str, str] | None:
     try:
         with file.open("rb") as stream:
             size = int.from_bytes(stream.read(8), "little")
-            metadata = dict(json.loads(stream.read(min(size, _MAX_HEADER)))["__metadata__"])
+            header = stream.read(min(size, _MAX_HEADER))
+        metadata = dict(json.loads(header)["__metadata__"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return metadata if EXPORTED in metadata else None
+    padded = (8 + size) % 4096 == 0 and header.endswith(b" " * 8)
+    ours = padded and header.startswith(b'{"__metadata__":{"format":"pt"')
+    if EXPORTED in metadata or (ours and "id" not in metadata):  # a checkpoint's file has an id
+        return metadata
+    return None
 
 # %% ../../../nbs/api/checkpoint/export/destination.ipynb #f3c912ef
 def _require_adapter_apart(out: Path, layout: FileLayout) -> None:

@@ -10,6 +10,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 
 from dtrain_nb import Checkpointer, ConfigError, export_pretrained, fsdp_wrapper
+from dtrain_nb.checkpoint.export import pretrained
+from dtrain_nb.checkpoint.files import make_header
 from tests import tiny
 from tests.checkpoint.export.test_export import with_lora
 from tests.checkpoint.helpers import contents, dtrain, names_in
@@ -212,3 +214,13 @@ def test_without_links_a_kill_leaves_no_mixture_and_the_next_export_works(tmp_pa
             assert same(loaded, old) or same(loaded, new)
         export_pretrained(new, left, **options)
         assert names_in(left) == names_in(out) and same(type(new).from_pretrained(left), new)
+
+
+@pytest.mark.parametrize("max_shard_size", ["5GB", "30KB"])
+def test_an_export_of_release_0_1_0_is_replaced(tmp_path, monkeypatch, max_shard_size):
+    with monkeypatch.context() as patch:  # it wrote no mark
+        patch.setattr(pretrained, "make_header", lambda specs, _: make_header(specs, {}))
+        export_pretrained(tiny.build("llama"), tmp_path, max_shard_size=max_shard_size)
+    export_pretrained(tiny.build("llama", 1), tmp_path)
+    assert same(LLAMA.from_pretrained(tmp_path), tiny.build("llama", 1))
+    assert names_in(tmp_path) == ["config.json", "generation_config.json", "model.safetensors"]
