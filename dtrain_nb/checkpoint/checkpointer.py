@@ -39,7 +39,14 @@ from dtrain_nb.checkpoint.snapshot import (
     why_diverged,
 )
 from .writer import Differences, Reports, Save, WritePlan
-from ..runtime.collectives import check_same, gather_results, say, together
+from dtrain_nb.runtime.collectives import (
+    check_same,
+    from_first_rank,
+    gather_results,
+    require_same,
+    say,
+    together,
+)
 from dtrain_nb.runtime.errors import (
     CheckedAttributes,
     CheckpointError,
@@ -231,23 +238,18 @@ def _check_resume_arguments(
     state: Mapping[str, Any], step: int | None, only: Collection[str] | None
 ) -> list[str] | None:
     """Raise unless all ranks have the same, valid arguments. Returns `only` as a list."""
-
-    def validated() -> dict[str, Any]:
-        arguments: dict[str, Any] = {"step": None, "only": None}
-        if only is not None:
-            names = [only] if isinstance(only, str) else list(only)
-            if not names:
-                raise ConfigError("only=[] would load nothing. Name at least one entry.")
-            for name in names:
-                check_choice("only", name, list(state))
-            arguments["only"] = sorted(names)
+    entries = None
+    with together():
         if step is not None:
-            arguments["step"] = whole_number("step", step, 0)
-        return arguments
-
-    ranks = gather_results(validated)
-    check_same(ranks, "Pass the same to resume() on all ranks.")
-    entries: list[str] | None = ranks[0]["only"]
+            whole_number("step", step, 0)
+        if only is not None:
+            entries = [only] if isinstance(only, str) else list(only)
+            if not entries:
+                raise ConfigError("only=[] would load nothing. Name at least one entry.")
+            for entry in entries:
+                check_choice("only", entry, list(state))
+            entries.sort()
+    require_same({"step": step, "only": entries}, "Pass the same to resume() on all ranks.")
     return entries
 
 
@@ -333,16 +335,16 @@ class Checkpointer(CheckedAttributes):
         hyperparameters.settle_rates(self.state, self.folder, resuming=True)
         reader = open_intact(self.folder, step, world)
         if reader is None:
-            gather_results(lambda: folders.check_fresh_start(self.folder))
+            with together():
+                folders.check_fresh_start(self.folder)
             return 0
         loaded = load_state(reader, self.state, only, world, self._guard.unfinished)
         found: int = reader.manifest["step"]
         self._retention.continue_from(found, reader.manifest["run"], world.rank)
         with together():
             self._guard.note_extremes(self.state)
-            changes = hyperparameters.apply_changes(
-                loaded, self.folder, self._given_then(reader.manifest)
-            )
+            given = self._given_then(reader.manifest)
+            changes = hyperparameters.apply_changes(loaded, self.folder, given)
         if changes:
             say(f"Your changes since step {found} was saved apply: {'; '.join(changes)}.")
         return found
@@ -371,9 +373,8 @@ def _plan_alone(snapshot: Snapshot, world: World) -> WritePlan:
         differences = Differences(set(snapshot.trees), plain)
     plan = writer.plan_writes(snapshot, differences, world.rank, world.size)
     summary, _ = writer.summarise(snapshot, world.size)
-    plan.report["digests"] = {
-        e: (summary.trees[e] + summary.tensors[e]).hex() for e in summary.trees
-    }
+    digests = {entry: summary.trees[entry] + summary.tensors[entry] for entry in summary.trees}
+    plan.report["digests"] = {entry: digest.hex() for entry, digest in digests.items()}
     return plan
 
 
@@ -427,11 +428,9 @@ class RunCheckpointer(Checkpointer):
 
     def set_aside_unproven(self) -> Path | None:
         """Move the unproven checkpoints, if any, out of `resume`'s way. Returns their folder."""
-        move = self._retention.set_aside_unproven
-        aside: Path | None = gather_results(lambda: move() if current_world().rank == 0 else None)[
-            0
-        ]
-        return aside
+        with together():
+            aside = self._retention.set_aside_unproven() if current_world().rank == 0 else None
+        return from_first_rank(aside)
 
     def save_alone(self, step: int, token: str, metric: float | None) -> bool:
         """Write this rank's part of the save named `token`. True if that completed it.
@@ -450,9 +449,8 @@ class RunCheckpointer(Checkpointer):
             commit = fields, snapshot.records, retention.resumed, str(retention.aside)
             retention.lineage.expected = save.id
         writer.write_now(save, _plan_alone(snapshot, world), world.device)
-        save.leave_report(
-            run=[step, repr(hyperparameters.settings(self.state, live=True))], commit=commit
-        )
+        settings = hyperparameters.settings(self.state, live=True)
+        save.leave_report(run=[step, repr(settings)], commit=commit)
         return _commit_if_last(save)
 
     def _given_then(self, manifest: Manifest) -> dict[str, Texts]:

@@ -138,8 +138,8 @@ def stream(tensors: Iterable[torch.Tensor], device: torch.device) -> Iterator[to
 _PAGE = 4096
 
 
-def in_file_order(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The same tensors, with the widest dtypes first."""
+def in_file_order(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """The same tensors, real or lazy, with the widest dtypes first."""
     return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
 
 

@@ -275,7 +275,7 @@ def _merge_group(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, An
 
 
 def prepare_optimizer(
-    reader: Reader, entry: str, optimizer: Optimizer, names: Mapping[int, str], ranks: int = 1
+    reader: Reader, entry: str, optimizer: Optimizer, names: Mapping[int, str], ranks: int
 ) -> Callable[[], None]:
     """Check `optimizer` against `entry`, and return the function that loads it."""
     record = reader.manifest["entries"][entry]

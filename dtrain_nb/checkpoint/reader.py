@@ -67,7 +67,7 @@ class _Chunk(NamedTuple):
             raise CheckpointError(f"{self.path} changed while it was being read.")
 
 
-class _Header:
+class _FileIndex:
     """The chunks that one file holds."""
 
     def __init__(self, path: Path, save_id: str) -> None:
@@ -123,7 +123,7 @@ class _ChunkFinder:
     """Finds a tensor's chunks, in the rank's own file first. It reads headers only as needed."""
 
     def __init__(self, folder: Path, manifest: Manifest, rank: int) -> None:
-        self.headers: dict[int, _Header] = {}
+        self.headers: dict[int, _FileIndex] = {}
         self._folder = folder
         self._save_id = manifest["id"]
         self._files = list(manifest["files"])
@@ -131,7 +131,7 @@ class _ChunkFinder:
 
     def _chunk(self, file: int, name: str) -> _Chunk | None:
         if file not in self.headers:
-            self.headers[file] = _Header(self._folder / self._files[file], self._save_id)
+            self.headers[file] = _FileIndex(self._folder / self._files[file], self._save_id)
         return self.headers[file].chunk(name)
 
     def chunks(self, name: str, wanted: range, rows: int) -> Iterator[_Chunk]:

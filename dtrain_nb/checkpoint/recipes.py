@@ -20,7 +20,13 @@ from ..models.family import own_class
 from ..models.registry import family_of
 from ..models.weights import lora_layers, used_rules
 from ..models.wrappers import clean_name, stock_names, unwrap
+from dtrain_nb.runtime.internals.diffusers_state import (
+    fp32_modules,
+    portable_config,
+    pretrained_name,
+)
 from ..runtime.internals.torch_state import WEIGHT_NORM_CLASS
+from ..runtime.internals.transformers_state import strict_fp32_modules, unsaved_keys
 from ..runtime.rng import preserve_rng_state
 
 # %% ../../nbs/api/checkpoint/recipes.ipynb #ddb2cee7
@@ -35,33 +41,26 @@ def _library(module: nn.Module) -> str | None:
     return None
 
 
-def _diffusers(model: Any) -> Recipe:
-    config = json.loads(model.to_json_string()) | {"_class_name": own_class(model).__name__}
-    config.pop("_name_or_path", None)
-    return {"configs": {"config.json": config}, "fp32": list(model._keep_in_fp32_modules or ())}
-
-
-def _transformers(model: Any) -> Recipe:
+def _stock(model: Any) -> Recipe:
+    """What the model's own `save_pretrained` would go by."""
+    library = _library(model)
+    if library == "diffusers":
+        configs = {"config.json": portable_config(model, own_class(model).__name__)}
+        return {"library": library, "configs": configs, "fp32": fp32_modules(model)}
+    if library != "transformers":
+        return {"library": library}
     config = copy.copy(model.config)
     config.architectures = [own_class(model).__name__]
     configs = {"config.json": json.loads(config.to_json_string())}
     if getattr(model, "generation_config", None) is not None:
         configs["generation_config.json"] = json.loads(model.generation_config.to_json_string())
     return {
+        "library": library,
         "configs": configs,
-        "fp32": sorted(getattr(model, "_keep_in_fp32_modules_strict", None) or ()),
+        "fp32": strict_fp32_modules(model),
         "conversions": used_rules(model),
-        "unsaved": sorted(model._keys_to_ignore_on_save or ()),
+        "unsaved": unsaved_keys(model),
     }
-
-
-def _stock(model: nn.Module) -> Recipe:
-    library = _library(model)
-    if library == "diffusers":
-        return {"library": library, **_diffusers(model)}
-    if library == "transformers":
-        return {"library": library, **_transformers(model)}
-    return {"library": library}
 
 
 def _tied(model: Any) -> list[str]:
@@ -158,9 +157,9 @@ def _base(model: nn.Module) -> Recipe:
     base: Any = unwrap(model)
     path = next(name for name, part in model.named_modules() if part is base)
     source = vars(base).get("loaded_from")
-    name = getattr(getattr(base, "config", None), "_name_or_path", None)
+    name = pretrained_name(base)
     if name and not source:  # a stock from_pretrained loaded it
-        source = {"name": str(name)}
+        source = {"name": name}
     return _stock(base) | {
         "prefix": clean_name(f"{path}.") if path else "",
         "ties": dict(getattr(base, "all_tied_weights_keys", {})),

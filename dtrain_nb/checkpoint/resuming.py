@@ -21,7 +21,7 @@ from .files import ByteProgress, some, warn
 from dtrain_nb.checkpoint.manifest import (
     NOT_TENSORS,
     RNG_ENTRY,
-    Encoder,
+    TreeEncoder,
     decode,
     items_of,
     tensor_names,
@@ -195,7 +195,7 @@ def _update_in_place(target: Any, value: Any, seen: set[int]) -> None:
 def prepare_object(fetcher: Fetcher, entry: str, target: Any) -> Load:
     """Check a dict or an object against `entry`, and return the function that loads it."""
     reader = fetcher.reader
-    encoder = Encoder()  # it names the current tensors as a save would
+    encoder = TreeEncoder()  # it names the current tensors as a save would
     encoder.encode(state_of(target), entry)
     fetcher.current |= encoder.tensors
     # A shard or a parameter can't be swapped for a tensor of another shape.

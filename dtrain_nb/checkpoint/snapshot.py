@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
-from .manifest import RNG_ENTRY, Encoder
+from .manifest import RNG_ENTRY, TreeEncoder
 from .optimizers import inner_optimizer, optimizer_state
 from dtrain_nb.checkpoint.tensors import (
     CODES,
@@ -187,14 +187,14 @@ class Snapshot:
 
     def add(self, entry: str, value: Any, record: dict[str, Any]) -> None:
         """Add `value` as `entry`."""
-        encoder = Encoder()
+        encoder = TreeEncoder()
         self.records[entry] = record
         self.trees[entry] = encoder.encode(value, entry)
         self.tensors |= encoder.tensors
 
     def add_module(self, entry: str, module: nn.Module, trained: set[int] | None) -> None:
         """Add a module, and tied weights once. With `trained`, leave the other parameters out."""
-        encoder = Encoder()
+        encoder = TreeEncoder()
         pairs = []
         frozen = {}
         trees = {}  # by id, so that tied weights name one tensor

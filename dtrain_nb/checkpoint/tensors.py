@@ -46,8 +46,8 @@ DTYPES = {
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def spec_of(tensor: torch.Tensor) -> Spec:
-    """The dtype and the full shape. A dtype that safetensors lacks keeps torch's name."""
+def spec_of(tensor: Any) -> Spec:
+    """The spec of a real or lazy tensor. A dtype that safetensors lacks keeps torch's name."""
     return {"dtype": CODES.get(tensor.dtype) or str(tensor.dtype), "shape": list(tensor.shape)}
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 # %% ../../nbs/api/metrics/runs.ipynb #fcb0de41
 @dataclass(slots=True)
-class _Cursor:
+class _SourceState:
     """How far one source is on one curve."""
 
     step: int
@@ -39,12 +39,12 @@ class Curve:
     def settle(self) -> None:
         """Forget the sources, whose cells have ended."""
         self._settled = self.steps[-1] if self.steps else -1
-        self._cursors: dict[Hashable, _Cursor] = {}
+        self._cursors: dict[Hashable, _SourceState] = {}
         self._cuts: list[range] = []
 
-    def _cursor(self, source: Hashable) -> _Cursor:
+    def _cursor(self, source: Hashable) -> _SourceState:
         if source not in self._cursors:
-            self._cursors[source] = _Cursor(self._settled)
+            self._cursors[source] = _SourceState(self._settled)
         return self._cursors[source]
 
     def is_at(self, source: Hashable, step: int) -> bool:

@@ -16,9 +16,11 @@ from typing import IO, Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.distributed.tensor import DTensor
 
 from ..runtime.devices import device_module, host_buffer, is_accelerator
 from ..runtime.errors import ConfigError
+from ..runtime.tensors import is_split, local_part
 
 # %% ../../nbs/api/metrics/values.ipynb #fe1c9cd8
 MAX_IMAGES = 256
@@ -91,17 +93,12 @@ def as_images(name: str, value: Any, most: int = MAX_IMAGES) -> list[Image.Image
 
 def _local(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as a plain one. A rank's part of a sharded tensor would pass for the whole."""
-    value: Any = tensor.detach()
-    if hasattr(value, "placements"):
-        mesh = value.device_mesh
-        if any(not p.is_replicate() and mesh.size(i) > 1 for i, p in enumerate(value.placements)):
-            raise ConfigError(
-                f"log({name}=...) got a tensor that is sharded over the ranks, and log uses no "
-                "collective. Call .full_tensor() on it first, on every rank."
-            )
-        value = value.to_local()
-    local: torch.Tensor = value
-    return local
+    if isinstance(tensor, DTensor) and is_split(tensor):
+        raise ConfigError(
+            f"log({name}=...) got a tensor that is sharded over the ranks, and log uses no "
+            "collective. Call .full_tensor() on it first, on every rank."
+        )
+    return local_part(tensor)
 
 # %% ../../nbs/api/metrics/values.ipynb #1e3a7011
 MAX_FRAMES = 2048

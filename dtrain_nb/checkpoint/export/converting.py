@@ -54,7 +54,7 @@ def _stored_names(reader: Reader, entry: str, prefix: str) -> dict[str, str]:
 def _choose_module(reader: Reader, module: str | None) -> str:
     choices = list(dict.fromkeys([*_entries(reader, "module"), *reader.manifest["models"]]))
     if not choices:
-        raise ConfigError(f"{reader.folder} holds 0 modules.")
+        raise ConfigError(f"{reader.folder} holds no module to export.")
     if module is None and len(choices) > 1:
         raise ConfigError(
             f"{reader.folder} holds {len(choices)} modules. "

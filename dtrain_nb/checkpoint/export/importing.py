@@ -23,11 +23,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import metadata as dcp_metadata
 
+from .destination import new_draft
 from ..files import ByteProgress, in_file_order, some, stream, warn, write_file
-from ..folder import clear_leftovers, commit, find_steps, new_token, remove
+from ..folder import commit, find_steps
 from dtrain_nb.checkpoint.manifest import (
     RNG_ENTRY,
-    Encoder,
+    TreeEncoder,
     per_rank_name,
     save_fields,
     shard_name,
@@ -324,7 +325,7 @@ def _encode(
     state: dict[str, Any], rng_states: list[Any]
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """The manifest's entries, and the tensors that they name."""
-    encoder = Encoder()
+    encoder = TreeEncoder()
     entries: dict[str, Any] = {
         entry: {"kind": _kind(value) or "object", "values": [encoder.encode(value, entry)]}
         for entry, value in state.items()
@@ -332,7 +333,7 @@ def _encode(
     tensors = encoder.tensors
     rng_trees = []
     for rank, rng in enumerate(rng_states):
-        encoder = Encoder()
+        encoder = TreeEncoder()
         rng_trees.append(encoder.encode(rng, RNG_ENTRY))
         tensors |= {per_rank_name(name, rank): tensor for name, tensor in encoder.tensors.items()}
     if rng_trees:
@@ -381,13 +382,7 @@ def import_checkpoint(source: Path, folder: Path, step: int | None = None) -> in
         raise CheckpointError(f"{folder} has a step {step} already. Choose another folder or step.")
     entries, tensors = _encode(state, _read_rng_states(source))
     fields = save_fields(step, secrets.token_hex(6), run=secrets.token_hex(8))
-    folder.mkdir(parents=True, exist_ok=True)
-    clear_leftovers(folder)
-    draft = folder / f".saving-{new_token()}"
-    draft.mkdir()
-    try:
+    with new_draft(folder) as draft:
         _write(draft, fields | {"models": {}, "entries": entries}, tensors, loaders)
         commit(draft, step)
-    finally:
-        remove(draft)
     return step

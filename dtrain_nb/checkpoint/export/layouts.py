@@ -49,10 +49,6 @@ def dequantized(weights: Lazies, quantized: Mapping[str, Mapping[str, Any]]) -> 
     return plain
 
 
-def _to(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(dtype)
-
-
 def cast(weights: Lazies, dtype: torch.dtype | None, fp32: list[str]) -> Lazies:
     """The floating-point `weights` in `dtype`, but never below fp32 in the modules `fp32`."""
     result = {}
@@ -61,7 +57,7 @@ def cast(weights: Lazies, dtype: torch.dtype | None, fp32: list[str]) -> Lazies:
         if dtype is not None and lazy.dtype.is_floating_point:
             needs_fp32 = any(f".{module}." in f".{key}." for module in fp32)
             target = torch.float32 if needs_fp32 and dtype.itemsize < 4 else dtype
-        result[key] = derive(partial(_to, target), [lazy], lazy.shape, target)
+        result[key] = derive(partial(torch.Tensor.to, dtype=target), [lazy], lazy.shape, target)
     return result
 
 # %% ../../../nbs/api/checkpoint/export/layouts.ipynb #26cc7a87

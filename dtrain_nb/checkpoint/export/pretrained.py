@@ -7,6 +7,7 @@ __all__ = ['ExportOptions', 'ExportPlan', 'plan_export', 'write_export', 'export
 
 # %% ../../../nbs/api/checkpoint/export/pretrained.ipynb #b82f3de3
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from dtrain_nb.checkpoint.export.layouts import (
 )
 from dtrain_nb.checkpoint.files import (
     ByteProgress,
+    in_file_order,
     make_header,
     some,
     stream,
@@ -39,7 +41,7 @@ from dtrain_nb.checkpoint.files import (
 )
 from ..recipes import Recipe, recipe_of
 from ..snapshot import module_state, quantization_of
-from ..tensors import CODES, Spec, check_storable, size_of
+from ..tensors import CODES, check_storable, spec_of
 from ...models.weights import Lazies, LazyTensor
 from ...runtime.collectives import together
 from ...runtime.errors import CheckpointError, ConfigError, check_choice, local_path
@@ -159,10 +161,8 @@ def _require_base_kept(recipe: Recipe, options: ExportOptions) -> None:
             return
 
 # %% ../../../nbs/api/checkpoint/export/pretrained.ipynb #c8d1cf86
-def _spec(lazy: LazyTensor) -> Spec:
-    if lazy.dtype not in CODES:
-        raise CheckpointError(f"{lazy.sources()[0]} is {lazy.dtype}, which safetensors lacks.")
-    return {"dtype": CODES[lazy.dtype], "shape": list(lazy.shape)}
+def _nbytes(lazy: LazyTensor) -> int:
+    return math.prod(lazy.shape) * lazy.dtype.itemsize
 
 
 def _split_into_files(layout: FileLayout, max_shard_size: int | str) -> dict[str, list[str]]:
@@ -170,7 +170,7 @@ def _split_into_files(layout: FileLayout, max_shard_size: int | str) -> dict[str
     try:
         split = split_state_dict_into_shards_factory(
             layout.tensors,
-            get_storage_size=lambda lazy: size_of(_spec(lazy)),
+            get_storage_size=_nbytes,
             filename_pattern=layout.stem + "{suffix}.safetensors",
             max_shard_size=max_shard_size,
         )
@@ -198,8 +198,7 @@ def plan_export(recipe: Recipe, weights: Lazies, options: ExportOptions) -> Expo
         contents = _split_into_files(layout, options.max_shard_size)
     files = {}
     for file, names in contents.items():
-        widest_first = sorted(names, key=lambda name: -tensors[name].dtype.itemsize)
-        files[file] = {name: tensors[name] for name in widest_first}
+        files[file] = in_file_order({name: tensors[name] for name in names})
     return ExportPlan(options.path.parent if options.format else options.path, layout, files)
 
 # %% ../../../nbs/api/checkpoint/export/pretrained.ipynb #bbf39ddf
@@ -214,11 +213,11 @@ def _checked(tensors: Iterator[torch.Tensor], planned: Lazies) -> Iterator[torch
 def _write_files(plan: ExportPlan, supplied: Iterator[torch.Tensor], folder: Path) -> None:
     tensors = plan.compute(supplied)
     metadata = plan.layout.metadata | {EXPORTED: "true"}
-    total = sum(size_of(_spec(lazy)) for lazy in plan.layout.tensors.values())
+    total = sum(map(_nbytes, plan.layout.tensors.values()))
     folder.mkdir()
     with ByteProgress("Exporting", total) as progress:
         for file, planned in plan.files.items():
-            header = make_header({name: _spec(lazy) for name, lazy in planned.items()}, metadata)
+            header = make_header({name: spec_of(lazy) for name, lazy in planned.items()}, metadata)
             parts = stream(_checked(tensors, planned), torch.device("cpu"))
             write_file(folder / file, header, parts, progress.advance)
     for file, config in plan.layout.configs.items():
