@@ -7,8 +7,6 @@ __all__ = ['add_parser']
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #84e29486
 import argparse
-import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -89,7 +87,8 @@ def _open_base(given: str | None, base: dict[str, Any]) -> Any:
     from dtrain_nb.sharding.loading.weights import Source
 
     config = base.get("configs", {}).get("config.json", {})
-    name = config.get("_class_name", *config.get("architectures", ()))  # diffusers, transformers
+    architectures = config.get("architectures") or [None]  # where transformers names the class
+    name = config.get("_class_name", architectures[0])
     model_class = getattr(require(base["library"], "Merging"), name, None) if name else None
     if not model_class:
         raise ConfigError(
@@ -162,13 +161,6 @@ def _import(args: argparse.Namespace) -> int:
     return 0
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #009475b4
-def _run(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
-    """Run `command`, with its warnings as plain lines."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *rest, **more: print(message, file=sys.stderr)
-        return command(args)
-
-
 def _step(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 0")
@@ -184,7 +176,7 @@ def add_parser(subparsers: Any) -> None:
 
     def add(name: str, command: Callable[[argparse.Namespace], int], text: str) -> Any:
         parser = commands.add_parser(name, help=text, description=text)
-        parser.set_defaults(run=partial(_run, command))
+        parser.set_defaults(run=command)
         return parser
 
     add("ls", _list, "show a table of checkpoints").add_argument("folder", type=Path, help=where)
@@ -196,7 +188,7 @@ def add_parser(subparsers: Any) -> None:
     export = add("export", _export, "write a pretrained folder, a LoRA file or torch's DCP form")
     export.add_argument("folder", type=Path, help=where)
     export.add_argument("out", help="the folder to write, or ComfyUI's file")
-    export.add_argument("--step", type=_step, help="default: the newest sound one")
+    export.add_argument("--step", type=_step, help="default: the newest intact one")
     export.add_argument("--module", help="which module, if there are several")
     export.add_argument("--ema", nargs="?", const="", metavar="ENTRY", help="use averaged weights")
     export.add_argument("--dtype", choices=list(_DTYPES), help="default: as saved")

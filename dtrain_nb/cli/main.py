@@ -9,6 +9,7 @@ __all__ = ['quickstart_path', 'execute', 'read_token', 'main']
 import argparse
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +19,7 @@ import dtrain_nb
 from . import checkpoint, doctor, script
 from ..pool.launch.nodes import join, split_address
 from ..pool.transport.wire import private_folder
-from ..runtime.errors import ConfigError, DtrainError, local_path, require
+from ..runtime.errors import ConfigError, DtrainError, local_path
 
 # %% ../../nbs/api/cli/main.ipynb #50bb9ecc
 def quickstart_path() -> Path:
@@ -30,8 +31,7 @@ def quickstart_path() -> Path:
 
 def execute(notebook: Any, folder: Path, **options: Any) -> None:
     """Run `notebook` in `folder`, in a kernel of this Python, and store its outputs in it."""
-    nbclient = require("nbclient", "Running a notebook")
-    require("ipykernel", "Running a notebook")
+    import nbclient
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
 
@@ -129,7 +129,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
-        return int(options.run(options))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *rest, **more: print(message, file=sys.stderr)
+            return int(options.run(options))
     except (DtrainError, OSError) as error:
         print(f"dtrain: {error}", file=sys.stderr)
         return 1

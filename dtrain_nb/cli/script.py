@@ -18,8 +18,8 @@ from textwrap import wrap
 from typing import Any
 
 from dtrain_nb.cli.cells import (
+    CellPiece,
     Effects,
-    Piece,
     Program,
     imports_of,
     pieces_of,
@@ -41,7 +41,7 @@ _OTHER_SIDE = {"ranks": "notebook", "notebook": "ranks"}
 class _Step:
     """A piece, and the names that it uses."""
 
-    def __init__(self, piece: Piece, effects: Sequence[Effects] = ()) -> None:
+    def __init__(self, piece: CellPiece, effects: Sequence[Effects] = ()) -> None:
         self.piece = piece
         self.effects = effects
         self.once = any(one.once for one in effects)
@@ -72,7 +72,7 @@ class _Step:
         self.definitions: set[str] = set()  # the imports and functions so far
 
 
-def _steps_of(piece: Piece, program: Program) -> Iterator[_Step]:
+def _steps_of(piece: CellPiece, program: Program) -> Iterator[_Step]:
     statements = statements_of(piece.code) if piece.kind == "notebook" else []
     if not statements:
         yield _Step(piece)
@@ -187,7 +187,7 @@ def _indent(code: str) -> str:
     return "\n".join(line if n in inside or not line else f"    {line}" for n, line in lines)
 
 
-def _has_code(piece: Piece) -> bool:
+def _has_code(piece: CellPiece) -> bool:
     return bool(ast.parse(piece.python).body)
 
 # %% ../../nbs/api/cli/script.ipynb #b14cf3a3
@@ -322,7 +322,7 @@ if device.type == "cpu":  # or a plain Accelerator() would see one process
 """
 
 
-def _take_future_imports(piece: Piece) -> str:
+def _take_future_imports(piece: CellPiece) -> str:
     """Take them out of `piece`, since a script allows them only at its top."""
     statements = statements_of(piece.python)
     future = [text for node, text in statements if getattr(node, "module", "") == "__future__"]

@@ -44,16 +44,6 @@ def _set_own_state(state: dict[str, Any]) -> None:
     with suppress(OSError):  # another machine may lack the folder
         os.chdir(state["folder"])
 
-
-def _follow_rank_0(
-    state: dict[str, Any], path: list[str], environment: dict[str, Any], settings: dict[str, Any]
-) -> None:
-    _set_own_state(state)
-    sys.path[:] = path
-    apply_environment(environment)
-    for name, entries in settings.items():
-        write_setting(name, entries)
-
 # %% ../../nbs/api/cli/script_pool.ipynb #db976557
 _Pickled = tuple[bytes, list[bytearray]]
 
@@ -199,7 +189,11 @@ class ScriptPool:
                 sent = _own_state(), sys.path, environment, settings, values
         state, path, environment, settings, values = from_first_rank(sent)
         if self.rank > 0:
-            _follow_rank_0(state, path, environment, settings)
+            _set_own_state(state)
+            sys.path[:] = path
+            apply_environment(environment)
+            for name, entries in settings.items():
+                write_setting(name, entries)
             self._namespace.update(_loads(values, self._namespace))
 
     def set_aside(self, name: str, side: str) -> None:

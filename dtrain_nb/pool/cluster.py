@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['P', 'R', 'Task', 'SILENCE_SECONDS', 'MOST_RANKS', 'Reply', 'Replies', 'Connection', 'is_count', 'check_spec',
-           'Launcher', 'RanksLost', 'ConnectedRanks', 'Cluster']
+           'Launcher', 'ConnectedRanks', 'Cluster']
 
 # %% ../../nbs/api/pool/cluster.ipynb #749d6ea2
 import itertools
@@ -299,13 +299,6 @@ class Launcher:
         self.watchdog.wait()
         self.watchdog = None
 
-# %% ../../nbs/api/pool/cluster.ipynb #88582167
-class RanksLost(Exception):
-    """The ranks can't go on, for the reason in `error`."""
-
-    def __init__(self, error: RankError) -> None:
-        self.error = error
-
 # %% ../../nbs/api/pool/cluster.ipynb #32dcc098
 class ConnectedRanks:
     """Waits for the ranks behind some connections, and asks them questions."""
@@ -323,12 +316,12 @@ class ConnectedRanks:
         return [conn.latest.collective_log for conn in self.connections]
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Wait for `condition`, and say whether it holds. Raises `RanksLost` if a rank dies."""
+        """Wait for `condition`, and say whether it holds. Raises `RankError` if a rank dies."""
         with self.changed:
             self.changed.wait_for(lambda: self.death() or condition(), timeout)
             death = self.death()
             if death:
-                raise RanksLost(death)
+                raise death
             return bool(condition())
 
     def poll(
@@ -372,7 +365,6 @@ class Cluster(ConnectedRanks):
         super().__init__()
         self._launcher = Launcher(spec, address, lambda text: self.output.notify(text, "stdout"))
         self.router = OutputRouter()
-        self.generation = 0  # counts repairs
         self.stopped_because = ""
         self._closed = False
         self._pid = os.getpid()
@@ -404,10 +396,8 @@ class Cluster(ConnectedRanks):
             self.connections.sort(key=lambda conn: conn.rank)
             replies = [c.ask(tasks.sync_env, os.getcwd(), sys.path, {}) for c in self.connections]
             self.wait_for(lambda: all(reply.done for reply in replies))
-        except BaseException as error:
+        except BaseException:
             self.stop("they failed to start", patience=0)
-            if isinstance(error, RanksLost):
-                raise error.error from None
             raise
 
     def _connect(self, sock: socket.socket, rank: int, host: str) -> None:
@@ -430,8 +420,7 @@ class Cluster(ConnectedRanks):
         self.stopped_because = reason
         dead = {conn.rank for conn in self.connections if conn.lost}
         if dead:
-            alive = [index for index, conn in enumerate(self.connections) if not conn.lost]
-            self.poll(alive, 1.0, tasks.note_dead, dead)
+            self.poll(range(len(self.connections)), 1.0, tasks.note_dead, dead)
         for conn in self.connections:
             conn.hang_up()
         self._launcher.shut_down(patience, [conn.rank for conn in self.connections if conn.silent])

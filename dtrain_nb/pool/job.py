@@ -13,11 +13,10 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from .cluster import Cluster, P, R, RanksLost, Replies, Task
-from .output import TEXT_WAIT, Output, Stopped, device_fault, rank_error, tracebacks
+from .cluster import Cluster, P, R, Replies, Task
+from .output import TEXT_WAIT, Stopped, device_fault, rank_error, tracebacks
 from .pause import Pause
 from dtrain_nb.pool.recovery.hang_detector import (
-    Hang,
     HangDetector,
     in_sync,
     places,
@@ -173,7 +172,7 @@ class Watcher:
         self, cluster: Cluster, ranks: Collection[int], replies: Replies, prompts: Prompts
     ) -> None:
         self.stops = 0  # how often the user has pressed Stop
-        self.hang: Hang | None = None
+        self.hang: RankError | None = None  # why the ranks can never finish
         self.prompts = prompts
         self._cluster = cluster
         self._replies = replies
@@ -268,12 +267,12 @@ class Recovery:
         if failures:
             rank = min(failures)
             message = f"rank {rank} could not be repaired ({failures[rank].summary})"
-            raise RanksLost(RankError(message, rank, details=failures[rank].traceback))
+            raise RankError(message, rank, details=failures[rank].traceback)
 
     def abort(self, logs: Sequence[CollectiveLog]) -> None:
         """Free every rank from the collective that it waits in."""
         if not can_repair(self._cluster.spec.device):
-            raise RanksLost(RankError("an unfinished collective can't be abandoned on an NPU", 0))
+            raise RankError("an unfinished collective can't be aborted on an NPU", 0)
         if not self._aborted:
             self._aborted = True
             spared = side_thread_groups(logs)
@@ -286,8 +285,7 @@ class Recovery:
         broken = self._aborted or backend_failed or not in_sync(logs)
         if broken:
             self.abort(logs)
-            self._cluster.generation += 1
-            self._on_all(tasks.reconnect, *reconnect_plan(logs), self._cluster.generation)
+            self._on_all(tasks.reconnect, *reconnect_plan(logs))
         reports = self._on_all(tasks.report_step)
         # Gradients stay if they are certainly whole, as after a typo between backward and step.
         alike = len({report.gradients for report in reports}) == 1
@@ -329,20 +327,28 @@ class Ending:
         self._stops_at_notice: int | None = None
 
     def conclude(self) -> None:
-        """After the watcher has returned: leave the ranks idle and repaired."""
+        """Leave the ranks idle and repaired, or raise the `RankError` that prevents it."""
         replies = self._replies
         if replies.failures():
             # A rank that only echoes another's error may be quicker than that one.
             self._cluster.wait_for(self._cause_is_known, 1.0)
             self.error = rank_error(replies.failures())
             if any(failure.device_fault for failure in replies.failures().values()):
-                raise RanksLost(self.error)
+                raise self.error
         backend_failed = any(failure.in_backend for failure in replies.failures().values())
         running = list(replies.running())
         if running and self.error:
             self._halt()
-        elif running:
-            self._halt_without_failure(running)
+        elif running:  # after a hang or Stop
+            hang = self._watcher.hang
+            self.interrupted = not hang
+            self.error = hang or RankError(
+                f"{name_ranks(running)} interrupted", min(running), running
+            )
+            self._halt()
+            self.error.details = tracebacks(replies.failures())  # where each rank was
+            if hang:  # the interrupt was only our way to free the ranks
+                self.error.details = self.error.details.replace("\nKeyboardInterrupt", "")
         logs = self._cluster.collective_logs()
         if not self.error:
             if in_sync(logs):
@@ -355,19 +361,6 @@ class Ending:
     def _cause_is_known(self) -> bool:
         failures = self._replies.failures().values()
         return not self._replies.running() or any(failure.is_own for failure in failures)
-
-    def _halt_without_failure(self, running: list[int]) -> None:
-        """After a hang or Stop. The error's details show where each rank was."""
-        hang = self._watcher.hang
-        if hang:
-            self.error = RankError(hang.reason, hang.rank)
-        else:
-            self.interrupted = True
-            self.error = RankError(f"{name_ranks(running)} interrupted", min(running), running)
-        self._halt()
-        self.error.details = tracebacks(self._replies.failures())
-        if hang:  # the interrupt was only our way to free the ranks
-            self.error.details = self.error.details.replace("\nKeyboardInterrupt", "")
 
     def _halt(self) -> None:
         """Get every rank out of the task."""
@@ -390,39 +383,33 @@ class Ending:
         patience = STUCK_SECONDS if running else REPAIR_SECONDS
         if self._stops_at_notice is not None:
             if self._watcher.stops > self._stops_at_notice:
-                raise RanksLost(RankError("they were forced to restart", min(running, default=0)))
+                raise RankError("they were forced to restart", min(running, default=0))
         elif time.monotonic() > self._since + patience:
             self._stops_at_notice = self._watcher.stops
             self._output.notify(_stuck_notice(self._cluster.statuses(timeout=0.1)))
             if self.error and not self.interrupted:
                 self._show_error()  # the error needn't wait; the next cell will
 
-# %% ../../nbs/api/pool/job.ipynb #e516acf8
-def _give_up(
-    cluster: Cluster, error: Exception, ending: Ending, replies: Replies, output: Output
-) -> None:
-    """Stop the cluster, and set the error of `ending`."""
-    if cluster.stopped_because:  # on purpose, so there is nothing to announce
-        ending.error = RankError(f"the cell was ended, because {cluster.stopped_because}", 0)
-        return
-    died = cluster.death() is not None
-    fault = device_fault(replies.failures(), output.assertions)
-    if fault:
-        cause = fault
-    elif isinstance(error, RanksLost):
-        cause = error.error
-    else:
-        cause = RankError(f"the pool itself failed ({error!r})", 0)
-    if died:
-        cluster.stop(cause.message, patience=30.0)  # a save in flight may need the dead rank
-        ending.interrupted = False
-    else:
-        cluster.stop(cause.message)
-    if died or fault or not ending.error:
-        ending.error = cause
-    output.notify(
-        f"The ranks' variables are lost, because {cause.message}. The next cell starts fresh ranks."
-    )
+    def give_up(self, cause: RankError) -> None:
+        """Stop the cluster, since its ranks can't go on."""
+        cluster = self._cluster
+        if cluster.stopped_because:  # on purpose, so there is nothing to announce
+            self.error = RankError(f"the cell was ended, because {cluster.stopped_because}", 0)
+            return
+        died = cluster.death() is not None
+        fault = device_fault(self._replies.failures(), self._output.assertions)
+        cause = fault or cause
+        if died:
+            cluster.stop(cause.message, patience=30.0)  # a save in flight may need the dead rank
+            self.interrupted = False
+        else:
+            cluster.stop(cause.message)
+        if died or fault or not self.error:
+            self.error = cause
+        self._output.notify(
+            f"The ranks' variables are lost, because {cause.message}. "
+            "The next cell starts fresh ranks."
+        )
 
 # %% ../../nbs/api/pool/job.ipynb #e7e3e1a3
 def _send_task(
@@ -506,8 +493,10 @@ class Job:
             self._watcher.watch(self.pause)
             self._ending.conclude()
             self._offer_debugger()
+        except RankError as error:
+            self._ending.give_up(error.with_traceback(None))  # this thread's frames say nothing
         except Exception as error:
-            _give_up(self._cluster, error, self._ending, self._replies, self._output)
+            self._ending.give_up(RankError(f"the pool itself failed ({error!r})", 0))
         finally:
             self.settled.set()
             self._end()

@@ -133,31 +133,28 @@ class LateCopies:
 
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()  # by rank
-        self._firsts: Counter[int] = Counter()  # how many items each rank was the first to give
-        self._latest_rank = -1  # the rank that gave the last of those
-        self.origins: dict[int, tuple[int, int]] = {}  # by key: that rank, and its count then
-        self.previous: dict[int, tuple[Item, tuple[int, int]]] = {}  # by rank: a copy, its origin
+        # By rank, the keys of the last two items that it was the first to give.
+        self._recent: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=2))
+        self._latest_rank = -1  # the rank that gave the last of all
+        self.previous: dict[int, Item] = {}  # by rank: its previous item, if that came late
 
     def note_first(self, rank: int, key: int) -> None:
         """`rank` is the first to give the item with this key."""
-        self._firsts[rank] += 1
+        self._recent[rank].append(key)
         self._latest_rank = rank
-        self.origins[key] = rank, self._firsts[rank]
 
-    def note_late(self, rank: int, key: int, copy: Item) -> None:
+    def note_late(self, rank: int, copy: Item) -> None:
         """`rank` has given a copy too late."""
         self._counts[rank] += 1
-        self.previous[rank] = copy, self.origins.get(key, (rank, 0))
+        self.previous[rank] = copy
 
     def take_heading(self, rank: int) -> list[Item]:
         """What to show again before a new item of `rank`: its previous line, or nothing."""
-        if rank not in self.previous:
+        copy = self.previous.pop(rank, None)
+        if copy is None or copy.kind not in STREAMS:
             return []
-        copy, (first_rank, number) = self.previous.pop(rank)
-        shown_since = self._firsts[first_rank] - number
-        moved_on = shown_since > 1 or (shown_since > 0 and self._latest_rank == rank)
-        if copy.kind not in STREAMS or not moved_on:
-            return []
+        if self._latest_rank != rank and any(copy.key in keys for keys in self._recent.values()):
+            return []  # the new item still lands under it
         self._counts[rank] -= 1
         return [copy]
 
@@ -248,7 +245,7 @@ class Merger:
             waiting.ranks.add(rank)
             self._late.previous.pop(rank, None)
         elif not waiting and occurrence <= self._shown[key]:
-            self._late.note_late(rank, key, Item(kind, content, {rank}))
+            self._late.note_late(rank, Item(kind, content, {rank}, key=key))
         elif self._limiter.spend(cost):
             wait = TEXT_WAIT if kind in STREAMS else DISPLAY_WAIT
             item = Item(kind, content, {rank}, time.monotonic() + wait, (key, occurrence))
@@ -280,7 +277,6 @@ class Merger:
         if len(self._produced) > 200_000 and not self.queue:  # bounds the memory of a long run
             self._produced.clear()
             self._shown.clear()
-            self._late.origins.clear()
         return items
 
 # %% ../../nbs/api/pool/output.ipynb #922e3916
@@ -320,9 +316,9 @@ class Screen:
 class Painter:
     """Draws items and unfinished lines on a screen."""
 
-    def __init__(self, screen: Screen, labels: bool) -> None:
+    def __init__(self, screen: Screen) -> None:
         self._screen = screen
-        self.labels = labels
+        self.labels = True  # whether there are several ranks to tell apart
         self.live = dict.fromkeys(STREAMS, "")  # the unfinished lines that are on the screen
         self._next_redraw = 0.0
 
@@ -383,7 +379,7 @@ _PROFILER_CHATTER = re.compile(r"USDT:.* profiler_(start|stop)$")
 class Output:
     """Everything that one cell shows."""
 
-    def __init__(self, screen: Screen, ranks: Collection[int] = (), labels: bool = True) -> None:
+    def __init__(self, screen: Screen, ranks: Collection[int] = ()) -> None:
         self.screen = screen
         self.finished = False
         self.assertions: dict[int, str] = {}  # the first device-side assert of each rank's GPU
@@ -391,7 +387,7 @@ class Output:
         self._merger = Merger(ranks)
         self._events: list[tuple[int, str, Any]] = []
         self._lock = threading.Lock()  # for the three above
-        self._painter = Painter(screen, labels)
+        self._painter = Painter(screen)
         self._drawing = threading.RLock()
 
     def add(self, rank: int, kind: str, name: str, content: Any) -> None:

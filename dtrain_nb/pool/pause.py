@@ -129,7 +129,8 @@ def serve_cells(around_cell: Callable[[], AbstractContextManager[None]]) -> None
     from dtrain_nb.pool.worker.rank import Rank  # loaded already: only a pool requests a pause
 
     rank = Rank.instance
-    number = rank.task.leave()  # from here on, an interrupt for it only ends the loop below
+    number = rank.task.number
+    rank.task.number = None  # from here on, an interrupt for it only ends the loop below
     handler = signal.getsignal(signal.SIGINT)
     carrier = events.current_carrier()
     memory_before, memory_total = rank.memory()

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from dtrain_nb import Checkpointer, between_steps, log
-from dtrain_nb.checkpoint import checkpointer as checkpointer_module
-from dtrain_nb.checkpoint import writer
+from dtrain_nb.checkpoint import folder, writer
 from dtrain_nb.metrics import logger
 from dtrain_nb.pool import pause
 from dtrain_nb.runtime import events
@@ -44,7 +43,7 @@ def test_a_requested_save_that_fails_says_so_once(tmp_path, capsys, broken):
 
 
 def failing(function="write_file"):
-    home = writer if function == "write_file" else checkpointer_module
+    home = writer if function == "write_file" else folder
     return mock.patch.object(home, function, side_effect=OSError("No space left on device"))
 
 

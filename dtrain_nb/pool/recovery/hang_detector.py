@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LONG_WAIT_SECONDS', 'DEADLOCK_SECONDS', 'Wait', 'side_thread_groups', 'waits', 'in_sync', 'mismatched', 'in_a_cycle',
-           'reconnect_plan', 'places', 'explain', 'Hang', 'HangDetector']
+           'reconnect_plan', 'places', 'explain', 'HangDetector']
 
 # %% ../../../nbs/api/pool/recovery/hang_detector.ipynb #abe12c13
 import time
@@ -21,6 +21,7 @@ from dtrain_nb.pool.transport.messages import (
     Status,
     name_ranks,
 )
+from ...runtime.errors import RankError
 
 LONG_WAIT_SECONDS = 30.0  # until the first notice
 DEADLOCK_SECONDS = 8.0  # how long ranks must have stood still in a cycle
@@ -174,14 +175,6 @@ def _explain_deadlock(stuck: Sequence[Wait], statuses: Sequence[Status]) -> str:
     )
 
 # %% ../../../nbs/api/pool/recovery/hang_detector.ipynb #3f3f3e8f
-@dataclass
-class Hang:
-    """Why a cell can never end, and a rank that waits."""
-
-    reason: str
-    rank: int
-
-
 class HangDetector:
     """Watches a cell on `ranks`. `pending()` asks every rank for its unfinished collectives."""
 
@@ -205,8 +198,8 @@ class HangDetector:
 
     def check(
         self, statuses: Sequence[Status], logs: list[CollectiveLog], finished: Collection[int]
-    ) -> Hang | None:
-        """Compare the ranks' latest logs, and return the hang if the cell can never end."""
+    ) -> RankError | None:
+        """Compare the ranks' latest logs, and return the reason if the cell can never end."""
         now = time.monotonic()
         for status in statuses:
             last_line, _ = self._moved.get(status.rank, ("", 0.0))
@@ -221,7 +214,7 @@ class HangDetector:
         for wait in current:
             if wait.never_ends(finished):
                 waiting = min(wait.waiting.difference(finished))
-                return Hang(explain(wait, finished, self._ranks), waiting)
+                return RankError(explain(wait, finished, self._ranks), waiting)
         waited = now - self._since
         if waited > self._next_check:
             # Asking is slow, and a cell may compute for hours without a collective.
@@ -229,7 +222,7 @@ class HangDetector:
             pending = self._pending()
             stuck = mismatched(pending) or self._cycle(current, pending, now)
             if stuck:
-                return Hang(_explain_deadlock(stuck, statuses), min(stuck[0].waiting))
+                return RankError(_explain_deadlock(stuck, statuses), min(stuck[0].waiting))
             self._report_long_wait(current, pending, statuses, waited)
         return None
 

@@ -131,6 +131,7 @@ class ProcessGroups:
     def __init__(self, board: CallBoard) -> None:
         self._sockets: dict[str, set[tuple[int, int]]] = {}  # by the group's name
         self._joining: tuple[int, ...] = ()
+        self._repairs = 0  # the same on all ranks, since a repair that fails restarts them
         self._reconnected_at = 0
         self._lock = threading.RLock()  # the control thread reads logs at any moment
         self._counter = OperationCounter(board)
@@ -199,15 +200,14 @@ class ProcessGroups:
                     _shut_down(descriptor)
         c10d_state.abort_accelerator_backends(list(groups))
 
-    def reconnect(
-        self, order: list[GroupKey], dropped: Collection[GroupKey], made: int, generation: int
-    ) -> None:
+    def reconnect(self, order: list[GroupKey], dropped: Collection[GroupKey], made: int) -> None:
         """Reconnect the groups in `order`, and drop those that only some members created."""
         with self._lock:
             mine = {key: group for group, key in c10d_state.live_groups().items()}
             for key in mine.keys() & dropped:
                 dist.destroy_process_group(mine[key])
-            renewal = c10d_state.Renewal(generation)
+            self._repairs += 1
+            renewal = c10d_state.Renewal(self._repairs)
             for name, members in order:
                 group = mine.get((name, members))
                 if group is not None:
@@ -241,9 +241,9 @@ class StepTracker:
         if is_accelerator(self.device) and not torch.compiler.is_compiling():
             self._event = device_module(self.device).current_stream().record_event()
 
-    def before_abort(self, patience: float = 1.0) -> None:
+    def before_abort(self) -> None:
         """Let a queued step finish. Run on aborted collectives, it would apply their garbage."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + 1.0
         while self._event is not None and not self._event.query():
             if time.monotonic() > deadline:
                 self._aborted_while_queued = True

@@ -20,6 +20,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -33,7 +34,6 @@ from ..recovery.repair import ProcessGroups, StepTracker
 from ..transport import wire
 from dtrain_nb.pool.transport.messages import (
     DISPLAY,
-    EVENT,
     PROMPT,
     REPLY,
     Failure,
@@ -98,12 +98,6 @@ class CurrentTask:
         self.number = number
         if self.to_stop == number:
             raise KeyboardInterrupt
-
-    def leave(self) -> int | None:
-        """Stop raising interrupts, and return the task's number."""
-        number = self.number
-        self.number = None
-        return number
 
     def interrupt(self, number: int) -> None:
         """From any thread: stop the task with this number, if it hasn't ended."""
@@ -173,7 +167,7 @@ class Rank:
         self.task = CurrentTask()
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()  # (number, task, arguments)
         self.steps = StepTracker(world.device)
-        self.shell = RankShell.start(self._show)
+        self.shell = RankShell.start(partial(self.outbox.send, DISPLAY, in_order=True))
         self.shell.user_ns.update(rank=world.rank, world_size=world.size, device=world.device)
         self.shell.user_ns.update(torch=torch, dist=torch.distributed)
         self.variables = RankVariables(self.shell.user_ns)
@@ -187,19 +181,12 @@ class Rank:
         torch.utils.hooks.RemovableHandle.next_id += 1 << 40
         allow_one_profiler(torch, lambda: ConfigError(_TWO_PROFILERS))
 
-    def _show(self, kind: str, content: dict[str, Any]) -> None:
-        self.outbox.send(DISPLAY, kind, content, in_order=True)
-
     def _prompt(self, text: str) -> None:
         number = self.task.number
         if number is None:
             raise DtrainError("breakpoint() works only while a cell runs.")
         self.outbox.flush_prints()
         self.outbox.send(PROMPT, number, text)
-
-    def send_event(self, topic: str, payload: Any) -> None:
-        """Send the kernel something that running code has published."""
-        self.outbox.send(EVENT, topic, payload)
 
     def interrupt(self, number: int) -> None:
         """From any thread: stop a task, whether it is queued, running or paused."""
@@ -211,17 +198,23 @@ class Rank:
         return memory_in_use(self.world.device), memory_total(self.world.device)
 
     @contextmanager
-    def user_code(self, time: int, stored: Collection[str] = ()) -> Iterator[None]:
-        """The bookkeeping around a cell or a call."""
-        self.steps.begin_cell()
+    def changing_variables(self) -> Iterator[None]:
+        """Around a block that may import modules and rebind names: free what it replaces."""
         self.debugger.drop_frames()
         importlib.invalidate_caches()
         try:
-            noting = self.variables.running(time, stored)
-            with freeing(self.shell.user_ns), noting, self.debugger.watching(), self.around_cell():
+            with freeing(self.shell.user_ns):
                 yield
         finally:
             self.imports.note_new()
+
+    @contextmanager
+    def user_code(self, time: int, stored: Collection[str] = ()) -> Iterator[None]:
+        """The bookkeeping around a cell or a call."""
+        self.steps.begin_cell()
+        noting = self.variables.running(time, stored)
+        with self.changing_variables(), noting, self.debugger.watching(), self.around_cell():
+            yield
         events.after_cell.run()
 
     def run_next_task(self) -> None:

@@ -40,7 +40,7 @@ from .memory import deleting
 from .tracebacks import is_plumbing
 from ...runtime.errors import DtrainError
 from ...runtime.internals.library_state import CHILDREN, MODULE_STORES
-from ...runtime.internals.patches import replace
+from ...runtime.internals.patches import replace, wrap
 
 Show = Callable[[str, dict[str, Any]], None]
 CHAIN = r"""[^\W\d]\w*(?:\.\w+|\[(?:-?\d+|'[^']*'|"[^"]*")\])*"""  # as in model.blocks[0].attn
@@ -88,28 +88,25 @@ class ProgressBars:
 
     def __init__(self) -> None:
         self._drawn: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        base: Any = tqdm.tqdm
         # A hidden bar's count. It is on the bar, whose weak references may die before it closes.
-        base.hidden_at = None
-        stock_display, stock_close = base.display, base.close
+        replace(tqdm.tqdm, "hidden_at", None)
+        wrap(tqdm.tqdm, "display", self._display)
+        wrap(tqdm.tqdm, "close", self._close)
 
-        def display(bar: Any, *args: Any, **kwargs: Any) -> Any:
-            if bar.hidden_at == bar.n:
-                return False
-            bar.hidden_at = None
-            self._drawn[id(bar)] = bar
-            return stock_display(bar, *args, **kwargs)
+    def _display(self, stock: Callable[..., Any], bar: Any, *args: Any, **kwargs: Any) -> Any:
+        if bar.hidden_at == bar.n:
+            return False
+        bar.hidden_at = None
+        self._drawn[id(bar)] = bar
+        return stock(bar, *args, **kwargs)
 
-        def close(bar: Any) -> None:
-            # A dropped iterator adds the items that it took since it last drew. That is no move.
-            dropped = isinstance(sys.exc_info()[1], GeneratorExit)
-            if bar.hidden_at is not None and (dropped or bar.hidden_at == bar.n):
-                bar.hidden_at = bar.n
-                bar.leave = False
-            stock_close(bar)
-
-        replace(base, "display", display)
-        replace(base, "close", close)
+    def _close(self, stock: Callable[..., None], bar: Any) -> None:
+        # A dropped iterator adds the items that it took since it last drew, which is no progress.
+        dropped = isinstance(sys.exc_info()[1], GeneratorExit)
+        if bar.hidden_at is not None and (dropped or bar.hidden_at == bar.n):
+            bar.hidden_at = bar.n
+            bar.leave = False
+        stock(bar)
 
     def hide_until_they_advance(self) -> None:
         """Hide the bars that there are now."""

@@ -8,19 +8,19 @@ __all__ = ['run', 'post_mortem', 'drop_frames', 'call', 'pull', 'sync_env', 'imp
            'answer', 'interrupt', 'abort', 'note_dead']
 
 # %% ../../../nbs/api/pool/worker/tasks.ipynb #d23c72c5
-import importlib
 import os
 import socket
 import sys
 from collections.abc import Collection
 from contextlib import suppress
-from difflib import get_close_matches
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..namespace.process import Load, apply_environment, write_setting
 from ..namespace.tracking import Packed, PartGroup, ShardedValue, pack_for_kernel
 from ..namespace.variables import Diff, Update
 from dtrain_nb.pool.transport.messages import (
+    EVENT,
     Cell,
     GroupKey,
     Pending,
@@ -28,10 +28,9 @@ from dtrain_nb.pool.transport.messages import (
     Status,
     StepReport,
 )
-from .memory import freeing
 from .tracebacks import current_line, may_wait
 from ...runtime import events
-from ...runtime.errors import DtrainError
+from ...runtime.errors import DtrainError, did_you_mean
 from ...runtime.internals.ipython_state import AutoreloadMode
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ if TYPE_CHECKING:
 # %% ../../../nbs/api/pool/worker/tasks.ipynb #2c045f80
 def run(rank: "Rank", cell: Cell, time: int, watched: bool) -> RankProfile | None:
     """Run a cell. If `watched`, send its events."""
-    events.set_carrier(rank.send_event if watched else None)
+    events.set_carrier(partial(rank.outbox.send, EVENT) if watched else None)
 
     def execute() -> None:
         with suppress(events.CellStopped):  # a cell that Stop ends between two runs hasn't failed
@@ -79,9 +78,9 @@ def pull(rank: "Rank", name: str, gather: bool, wanted: bool) -> Packed | None:
     """A variable's value. None if it isn't `wanted`, or if it needs all ranks to `gather`."""
     namespace = rank.shell.user_ns
     if name not in namespace:
-        close = get_close_matches(name, namespace, 1)
-        hint = f". Did you mean {close[0]!r}?" if close else ""
-        raise NameError(f"name {name!r} is not defined on this rank{hint}")
+        raise NameError(
+            f"name {name!r} is not defined on this rank.{did_you_mean(name, namespace)}"
+        )
     try:
         packed = _pack(rank, namespace[name], f"`{name}`", gather)
     except ShardedValue:
@@ -141,13 +140,8 @@ def diff(rank: "Rank", keys: set[int], groups: set[PartGroup], names: set[str]) 
 
 def receive(rank: "Rank", update: Update) -> list[str]:
     """Apply the notebook's writes, and return notices for the user."""
-    rank.debugger.drop_frames()
-    importlib.invalidate_caches()
-    try:
-        with freeing(rank.shell.user_ns):
-            return rank.variables.receive(update)
-    finally:
-        rank.imports.note_new()
+    with rank.changing_variables():
+        return rank.variables.receive(update)
 
 
 def adopt(rank: "Rank", name: str, group: PartGroup, parts: list[tuple[int, str]]) -> int | None:
@@ -169,11 +163,9 @@ def inspect(rank: "Rank", name: str, detail: int, busy: bool) -> dict[str, str] 
     return shell.describe_name(rank.shell, name, detail, busy)
 
 # %% ../../../nbs/api/pool/worker/tasks.ipynb #c7d5e638
-def reconnect(
-    rank: "Rank", order: list[GroupKey], dropped: set[GroupKey], made: int, generation: int
-) -> None:
+def reconnect(rank: "Rank", order: list[GroupKey], dropped: set[GroupKey], made: int) -> None:
     """Give the process groups new connections."""
-    rank.groups.reconnect(order, dropped, made, generation)
+    rank.groups.reconnect(order, dropped, made)
 
 
 def report_step(rank: "Rank") -> StepReport:

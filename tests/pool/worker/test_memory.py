@@ -83,7 +83,7 @@ def test_a_cards_totals_choose_the_advice(monkeypatch):
     monkeypatch.setattr(devices, "device_module", lambda _: Card)
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 512.00 MiB. GPU 0 has")
     report = explain_out_of_memory(error, {}, torch.device("cuda", 0))
-    assert "20.00 GiB  other processes" in report and "Try ending what else" in report
+    assert "20.00 GiB  other processes" in report and "Try ending other processes" in report
     assert "2.00 GiB  activations" in report and "512.0 MiB  asked for" in report
     assert explain_out_of_memory(RuntimeError("shapes differ"), {}, torch.device("cpu")) == ""
 
