@@ -1,9 +1,10 @@
 """The package's shape: imports go only downwards, and the kernel's side stays light."""
 
 import ast
+import re
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -27,10 +28,11 @@ MODULES = {
 }
 
 
-def imported_by(module):
-    """What `module` imports from the package, also inside functions, but not for types."""
+def imported_by(module, for_types=True):
+    """What `module` imports from the package, also inside functions."""
     tree = ast.parse(MODULES[module].read_text())
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    if not for_types:
+        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
@@ -53,7 +55,7 @@ def test_imports_go_only_downwards():
     wrong = {
         (module, other)
         for module in MODULES
-        for other in imported_by(module)
+        for other in imported_by(module, for_types=False)
         if folder_of(other) != folder_of(module)
         and ROW_OF.get(folder_of(other), -1) >= ROW_OF[folder_of(module)]
     }
@@ -63,6 +65,24 @@ def test_imports_go_only_downwards():
 def test_no_modules_import_each_other():
     order = TopologicalSorter({module: MODULES.keys() & imported_by(module) for module in MODULES})
     assert len(list(order.static_order())) == len(MODULES)
+
+
+def test_no_subfolders_import_each_other():
+    """A folder's loose modules count as one more subfolder."""
+    needs = defaultdict(set)
+    for module in MODULES:
+        folder = module.rpartition(".")[0]
+        others = {other.rpartition(".")[0] for other in MODULES.keys() & imported_by(module)}
+        needs[folder] |= others - {folder}
+    assert set(TopologicalSorter(needs).static_order()) == set(needs)
+
+
+def test_only_the_internals_reach_into_other_libraries():
+    private = re.compile(
+        r"[^\w\"]torch(\.\w+)*\._[a-zA-Z]|^ *(from|import) (?!dtrain_nb)\w[\w.]*\._", re.M
+    )
+    found = [name for name, path in MODULES.items() if private.search(path.read_text())]
+    assert {name.rpartition(".")[0] for name in found} == {"runtime.internals"}
 
 
 def test_no_folder_is_crowded():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['checkpoint_entries', 'check_savable', 'check_worth_training', 'remember_weights', 'run_settings', 'remember_settings',
-           'resume_run', 'open_run', 'start_requested_save', 'confirm_save', 'Saver']
+           'resume_run', 'open_run', 'start_requested_save', 'confirm_save', 'Saver', 'set_aside']
 
 # %% ../../nbs/api/training/saving.ipynb #f5243059
 import math
@@ -321,6 +321,7 @@ class Saver:
         self.checkpointer = checkpointer
         self.state = state
         self.in_fit = False
+        self._callbacks_survived = False  # whether they have run at a due save of this fit
 
     def save(self, *, blocking: bool = False, overlap: bool = False) -> None:
         """Save this step, with the options of `Checkpointer.save`."""
@@ -344,6 +345,26 @@ class Saver:
             self.wait()
         if self.checkpointer is not None and self.state.saved != self.state.step:
             self.save(blocking=wait, overlap=not wait)
+
+    def before_first_step(self) -> None:
+        """Refuse a fit whose steps couldn't be saved."""
+        self._callbacks_survived = False
+        self.wait()
+        if self.checkpointer is not None:
+            check_worth_training(self.checkpointer)
+
+    def after_first_step(self) -> None:
+        """Check the optimizers' state, which they have made only now."""
+        if self.checkpointer is not None:
+            check_savable(self.checkpointer)
+
+    def before_callbacks(self, due: bool, last_evaluation: bool, terminating: bool) -> None:
+        """Save ahead of evaluation and callbacks, if the process may not outlive them."""
+        # They often first run at the first save, and may then run out of host memory.
+        if terminating or (not self._callbacks_survived and (due or last_evaluation)):
+            self.save_if_new(wait=True)
+            self.state.saved = None  # they may change the state
+        self._callbacks_survived |= due
 
     def between_steps(self, due: bool, requested: bool) -> None:
         """Start a save that is due or was requested, and report on a requested one that ended."""
@@ -372,20 +393,6 @@ class Saver:
         if self.checkpointer is not None and not self.state.skipped_last:
             self.checkpointer.vouch()
 
-    def set_aside(self) -> str:
-        """Put the diverged weights where no resume takes them, and return a sentence about it."""
-        assert self.checkpointer is not None
-        self.state.diverged = True
-        with suppress(DivergedError):
-            self.save_if_new(wait=True)
-        self.state.saved = None
-        aside = self.checkpointer.set_aside_unproven()
-        message = f"They are set aside in {aside}." if aside else "They are not saved."
-        steps = self.checkpointer.steps()
-        if steps:
-            message += f" The newest checkpoint in {self.checkpointer.folder} is step {steps[-1]}."
-        return message
-
     @contextmanager
     def fitting(self) -> Iterator[None]:
         """Surrounds `fit`. If that raises, this rank saves its part of the last whole step."""
@@ -406,3 +413,19 @@ class Saver:
                 remember_weights(self.checkpointer)
         finally:
             self.in_fit = outer
+
+# %% ../../nbs/api/training/saving.ipynb #332d8cf3
+def set_aside(saver: Saver) -> str:
+    """Put the diverged weights where no resume takes them, and return a sentence about it."""
+    checkpointer = saver.checkpointer
+    assert checkpointer is not None
+    saver.state.diverged = True
+    with suppress(DivergedError):
+        saver.save_if_new(wait=True)
+    saver.state.saved = None
+    aside = checkpointer.set_aside_unproven()
+    message = f"They are set aside in {aside}." if aside else "They are not saved."
+    steps = checkpointer.steps()
+    if steps:
+        message += f" The newest checkpoint in {checkpointer.folder} is step {steps[-1]}."
+    return message

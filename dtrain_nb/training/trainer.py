@@ -89,7 +89,7 @@ def _check_evaluation(model: Model, data: Loader | None, **options: int | None) 
                 "list, or an object whose __iter__ starts anew."
             )
 
-# %% ../../nbs/api/training/trainer.ipynb #0c0ceef8
+# %% ../../nbs/api/training/trainer.ipynb #59e6c485
 _OPTIONS_ELSEWHERE = (
     *("lr", "learning_rate", "weight_decay", "betas", "momentum", "lr_scheduler"),
     *("dataset", "loader", "batch_size", "global_batch_size", "grad_accumulation", "seed"),
@@ -98,8 +98,30 @@ _OPTIONS_ELSEWHERE = (
 )
 
 
-def _looks_like_an_option(name: str, known: list[str]) -> bool:
-    return name in _OPTIONS_ELSEWHERE or bool(get_close_matches(name, known, cutoff=0.85))
+class _TrainerOptions(CheckedAttributes):
+    """Checks each assignment to a trainer."""
+
+    _changeable = (
+        *("loss_fn", "data", "callbacks", "max_grad_norm", "ema_decay", "name"),
+        *("save_every", "keep"),
+    )
+    _fixed = (
+        *("model", "optimizer", "scheduler", "loss_scaling", "step", "history", "ema"),
+        *("checkpoint_dir", "checkpointer", "resume", "trainable_only"),
+        *("eval_data", "eval_every", "keep_best"),
+    )
+    _advice = (
+        "An optimizer or a scheduler can be changed in place, as in optimizer.param_groups[0]['lr']"
+        " = 1e-5. For anything else build another trainer: with the same checkpoint_dir it resumes."
+    )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        known = [*self._changeable, *self._fixed]
+        meant_as_option = name.startswith("_") or name in _OPTIONS_ELSEWHERE
+        if meant_as_option or get_close_matches(name, known, cutoff=0.85):
+            super().__setattr__(name, _checked(name, value, vars(self).get("checkpoint_dir")))
+        else:  # a callback's own value
+            object.__setattr__(self, name, value)
 
 # %% ../../nbs/api/training/trainer.ipynb #4709f23f
 _ENDS_FIT = {events.STOP, events.TERMINATE}
@@ -164,25 +186,11 @@ def _log_evaluation(
         _enter_training(model, update)
 
 # %% ../../nbs/api/training/trainer.ipynb #dfb46820
-class Trainer(CheckedAttributes):
+class Trainer(_TrainerOptions):
     """Trains a model on the steps of a loader. Use it alike on every rank.
 
     With a `checkpoint_dir` it resumes as it is built, and saves when `fit` ends, even by an error.
     """
-
-    _changeable = (
-        *("loss_fn", "data", "callbacks", "max_grad_norm", "ema_decay", "name"),
-        *("save_every", "keep"),
-    )
-    _fixed = (
-        *("model", "optimizer", "scheduler", "loss_scaling", "step", "history", "ema"),
-        *("checkpoint_dir", "checkpointer", "resume", "trainable_only"),
-        *("eval_data", "eval_every", "keep_best"),
-    )
-    _advice = (
-        "An optimizer or a scheduler can be changed in place, as in optimizer.param_groups[0]['lr']"
-        " = 1e-5. For anything else build another trainer: with the same checkpoint_dir it resumes."
-    )
 
     def __init__(
         self,
@@ -281,46 +289,34 @@ class Trainer(CheckedAttributes):
         self._resync()
         if steps is not None and self.step >= steps:
             return set()
-        self._saver.wait()
-        if self.checkpointer is not None:
-            saving.check_worth_training(self.checkpointer)
+        self._saver.before_first_step()
 
         stepper = Stepper(self.model, self._update, self._state, inbox, steps)
         with_callbacks = any(gather_objects(bool(self.callbacks)))
         first_step = self.step + 1
-        first_save = True
         requests: set[str] = set()
         while (steps is None or self.step < steps) and not requests & _ENDS_FIT:
-            # Forward, backward and the update.
             try:
-                requests = self._step(stepper)
+                requests = self._step(stepper)  # zero_grad, forward, backward, clip, update, log
             except EndOfData:
                 say(f"The stream ended after step {self.step}.")
                 break
-            if self.step == first_step and self.checkpointer is not None:
-                saving.check_savable(self.checkpointer)  # optimizers have made their state now
+            if self.step == first_step:
+                self._saver.after_first_step()
 
-            # Evaluation and callbacks.
             terminating = events.TERMINATE in requests
-            save_due = self.save_every is not None and self.step % self.save_every == 0
             epoch_ends = by_epoch and self._state.position % len(self.data) == 0
             evaluation_due = self._evaluation_due(epoch_ends) and not terminating
+            save_due = self.save_every is not None and self.step % self.save_every == 0
             if evaluation_due or with_callbacks:
-                # They often first run at the first save, and may kill the process, as by running
-                # out of host memory. So that save comes before them too, as does one for SIGTERM.
                 last_evaluation = evaluation_due and self.step == steps
-                if terminating or (first_save and (save_due or last_evaluation)):
-                    self._saver.save_if_new(wait=True)
-                    self._state.saved = None
-                first_save = first_save and not save_due
+                self._saver.before_callbacks(save_due, last_evaluation, terminating)
                 if evaluation_due:
                     self._evaluate()
                     save_due |= self._state.is_among_best(self.keep_best or 0)
                 self._run_callbacks()
-                late_requests, _ = steering.sync_requests(inbox)  # such as a callback's `stop`
-                requests |= late_requests
+                requests |= steering.sync_requests(inbox)[0]  # such as a callback's `stop`
 
-            # The checkpoint, and cells that wait for a step boundary.
             self._saver.between_steps(save_due, requested=events.SAVE in requests)
             if events.PAUSE in requests:
                 self._run_waiting_cells()
@@ -347,7 +343,7 @@ class Trainer(CheckedAttributes):
         step = diverged_at(self.loss_fn, self.model, self.data, self._state, bool(failure))
         if step is not None:
             verdict = f"The run has diverged, with the weights of step {step}."
-            raise DivergedError(f"{failure}\n{verdict} {self._saver.set_aside()}".lstrip())
+            raise DivergedError(f"{failure}\n{verdict} {saving.set_aside(self._saver)}".lstrip())
 
     def _evaluation_due(self, at_an_end: bool) -> bool:
         if self.eval_every is not None:
@@ -510,12 +506,6 @@ class Trainer(CheckedAttributes):
         self._sp = sp
         if self.checkpointer is not None:
             self.checkpointer.state = {**self.checkpointer.state, "data": data}
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or _looks_like_an_option(name, [*self._changeable, *self._fixed]):
-            super().__setattr__(name, _checked(name, value, vars(self).get("checkpoint_dir")))
-        else:  # a callback's own value
-            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"Trainer(at step {self.step}, on {current_mesh().size} ranks)"
