@@ -76,10 +76,7 @@ def refuse_mixed_splits(folder: Path, paths: Mapping[str, str], fix: str) -> Non
             f"them would be trained on. {fix}"
         )
 
-# %% ../../nbs/api/data/files.ipynb #1eb0e463
-_SAVE = "Save it as UTF-8, or name its encoding with encoding=, such as 'cp1252' or 'utf-16-le'"
-
-
+# %% ../../nbs/api/data/files.ipynb #4aab64fe
 def check_encoding(encoding: str) -> None:
     """Raise a `ConfigError` unless Python knows this text encoding."""
     try:
@@ -87,37 +84,34 @@ def check_encoding(encoding: str) -> None:
     except (LookupError, TypeError):
         raise ConfigError(f"encoding={encoding!r} is unknown. Try 'cp1252' or 'gbk'.") from None
 
-
-def _decoded_blocks(file: BinaryIO, encoding: str) -> Iterator[str]:
-    named = webencodings.Encoding(encoding, codecs.lookup(encoding))  # by Python's names
-    decoder = webencodings.IncrementalDecoder(named, errors="strict")
-    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
-    try:
-        for data in iter(lambda: file.read(2**16), b""):
-            yield newlines.decode(data)
-        yield newlines.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise ValueError(f"it isn't {decoder.encoding.name}, near {near!r}. {_SAVE}") from None
+# %% ../../nbs/api/data/files.ipynb #77f05d6a
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
+    unfinished = []  # a line may span many blocks
+    for block in blocks:
+        *lines, rest = block.split("\n")
+        for line in lines:
+            yield "".join([*unfinished, line, "\n"])
+            unfinished.clear()
+        unfinished.append(rest)
+    if any(unfinished):
+        yield "".join(unfinished)
 
 
 def decode_lines(file: BinaryIO, encoding: str) -> Iterator[str]:
     """The lines of `file`, without byte-order marks, and with any line ending as a newline."""
-    unfinished = []  # a line may span many blocks
-    for block in _decoded_blocks(file, encoding):
-        if "\0" in block:  # UTF-16 with no byte-order mark can be valid UTF-8
-            near = block[max(block.index("\0") - 20, 0) :][:40]
-            raise ValueError(
-                f"it has a NUL, near {near!r}. Remove it, or for UTF-16 pass encoding='utf-16-le'"
-            )
-        *lines, rest = block.split("\n")
-        for line in lines:
-            unfinished.append(line + "\n")
-            yield "".join(unfinished).removeprefix("\ufeff")  # files that `cat` joined keep theirs
-            unfinished.clear()
-        unfinished.append(rest)
-    if any(unfinished):
-        yield "".join(unfinished).removeprefix("\ufeff")
+    named = webencodings.Encoding(encoding, codecs.lookup(encoding))  # by Python's names
+    decoder = webencodings.IncrementalDecoder(named, errors="strict")
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    reads = chain(iter(lambda: file.read(2**16), b""), [b""])
+    try:
+        for line in _lines(newlines.decode(data, final=not data) for data in reads):
+            yield line.removeprefix("\ufeff")  # files that `cat` joined keep their marks
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise ValueError(
+            f"it isn't {decoder.encoding.name}, near {near!r}. Save it as UTF-8. If all the files "
+            "have one other encoding, you can pass it instead, as in encoding='cp1252'"
+        ) from None
 
 # %% ../../nbs/api/data/files.ipynb #e26ac602
 _MAX_JSON = 2**30  # characters
@@ -164,7 +158,7 @@ _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # no text has it, so a whole line is one cell
 
 
-class _Header(NamedTuple):
+class _TableHeader(NamedTuple):
     """Where a table starts, and how its cells are separated."""
 
     start: int
@@ -172,12 +166,12 @@ class _Header(NamedTuple):
     spaced: bool  # a space follows each separator, and is no part of the next cell
 
 
-def _header_at(lines: Sequence[str], start: int) -> _Header:
+def _header_at(lines: Sequence[str], start: int) -> _TableHeader:
     separator = max(_ONE_COLUMN + _SEPARATORS, key=lines[start].count)
-    return _Header(start, separator, f"{separator} " in lines[start])
+    return _TableHeader(start, separator, f"{separator} " in lines[start])
 
 
-def _width(line: str, header: _Header) -> int:
+def _width(line: str, header: _TableHeader) -> int:
     """How many cells `line` has. Under a header without spaces, a comma and a space are prose."""
     line = re.sub(r'"[^"]*"', "cell", line).rstrip(f" \r\n{header.separator}")
     width = line.count(header.separator) + 1
@@ -195,13 +189,13 @@ def _named(line: str, columns: Collection[str]) -> int:
 def _holds_columns(lines: Sequence[str]) -> bool:
     """Whether most of `lines` have one number of cells, which is over one."""
     for separator in _SEPARATORS:
-        widths = Counter(_width(line, _Header(0, separator, False)) for line in lines)
+        widths = Counter(_width(line, _TableHeader(0, separator, False)) for line in lines)
         if any(width > 1 and n > max(1, len(lines) / 2) for width, n in widths.items()):
             return True
     return False
 
 # %% ../../nbs/api/data/files.ipynb #503e748d
-def _find_header(lines: Sequence[str], columns: Collection[str]) -> _Header | None:
+def _find_header(lines: Sequence[str], columns: Collection[str]) -> _TableHeader | None:
     """The header among a file's first `lines`. None if no header names one of `columns`."""
     filled = [n for n, line in enumerate(lines) if line.strip(f' "\r\n{_SEPARATORS}')]
     naming = [n for n in filled if _named(lines[n], columns)]
@@ -235,7 +229,7 @@ def _swallows_rows(cells: list[str], width: int) -> bool:
     return len(lines) > 1 and all(line.count("\t") == width - 1 for line in ends)
 
 
-def _cells(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _cells(lines: Iterable[str], header: _TableHeader) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cells of each row. `lines` start with the header, as do these."""
     reader = csv.reader(
         lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True

@@ -269,7 +269,7 @@ def _is_one_pass(stream: Any) -> bool:
     return isinstance(stream, Iterator) and not has_state(stream)
 
 
-class _Cursor:
+class _StreamCursor:
     """Finds any step of the stream that `reader` starts. The latest step is never read twice."""
 
     def __init__(self, reader: StreamReader, worker: bool, device: torch.device) -> None:
@@ -367,7 +367,7 @@ class StreamSteps:
     def _restart(self, state: Any) -> None:
         """Forget all bookmarks, and read the first step from `state`."""
         reader = replace(self._reader, sampler=self.sampler, state=state)
-        self._cursor = _Cursor(reader, self._worker, self._device)
+        self._cursor = _StreamCursor(reader, self._worker, self._device)
         if self._cursor.step(0) is None:
             raise ConfigError("The stream is empty. If it is a generator, it may be used up.")
 

@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..runtime.internals.transformers_state import declared_blocks, declared_fp32
+
 # %% ../../nbs/api/models/family.ipynb #73696921
 @dataclass(frozen=True)
 class Cut:
@@ -50,14 +52,6 @@ class SplitPlan:
     key_mask: Callable[[Mapping[str, Any]], Tensor | None] | None = None
 
 # %% ../../nbs/api/models/family.ipynb #aad3a6f4
-def _declared(module: nn.Module, *attributes: str) -> set[str]:
-    """The names in the first of these attributes that has any."""
-    for attribute in attributes:
-        if getattr(module, attribute, None):
-            return set(getattr(module, attribute))
-    return set()
-
-
 def descends_from(cls: type, names: Collection[str]) -> bool:
     """Whether `cls`, or one of its ancestors, has one of these `names`."""
     return any(ancestor.__name__ in names for ancestor in cls.__mro__)
@@ -127,17 +121,13 @@ class Family:
         names = set(self.blocks)
         if not names:
             for module in model.modules():
-                names |= _declared(module, "_repeated_blocks", "_no_split_modules")
+                names |= declared_blocks(module)
         named = [own_class(m) for m in model.modules() if descends_from(type(m), names)]
         return tuple(dict.fromkeys(named or _repeated(model)))
 
     def fp32_names(self, model: nn.Module) -> set[str]:
         """The modules and parameters to keep in fp32, by the last parts of their dotted names."""
-        names: set[str] = set()
-        for module in model.modules():
-            names |= _declared(module, "_keep_in_fp32_modules")
-            names |= _declared(module, "_keep_in_fp32_modules_strict")
-        return names
+        return {name for module in model.modules() for name in declared_fp32(module)}
 
     def use_real_rotary(self, model: nn.Module) -> None:
         """Make the rotary embedding of `model` avoid complex numbers, in place. Idempotent."""

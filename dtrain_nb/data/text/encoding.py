@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset
 
 from ..files import check_encoding, column_name
-from .documents import Document, Encoder, Report, in_batches
+from .documents import Document, Report, RowEncoder, in_batches
 from .formats import COLUMNS
 from .sources import Row, import_datasets, read_rows
 from ..work_sharing import progress_bar, wait_for_entries, write_whole
@@ -261,14 +261,14 @@ def _parts(rows: Iterator[Row], size: int, recipe: bytes) -> Iterator[tuple[str,
         yield key.hexdigest(), part
 
 
-def _recipe(encoder: Encoder, pack: bool) -> bytes:
+def _recipe(encoder: RowEncoder, pack: bool) -> bytes:
     """A hash of all that decides the tokens, except the rows."""
     tokenizer = encoder.tokenizer
     text = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template]
     return digest([_FORMAT, text, tokenizer.special_tokens_map, encoder.options, pack])
 
 # %% ../../../nbs/api/data/text/encoding.ipynb #2befe918
-def _encode(encoder: Encoder, rows: list[Row], pack: bool) -> tuple[Rows, Report]:
+def _encode(encoder: RowEncoder, rows: list[Row], pack: bool) -> tuple[Rows, Report]:
     report = Report(encoder.max_length)
     documents = list(encoder.documents(rows, report))
     lengths = [len(document.ids) for document in documents]
@@ -282,7 +282,7 @@ def _encode(encoder: Encoder, rows: list[Row], pack: bool) -> tuple[Rows, Report
 
 
 def _share_parts(
-    parts: Iterator[tuple[str, list[Row]]], encoder: Encoder, cache: Path, pack: bool
+    parts: Iterator[tuple[str, list[Row]]], encoder: RowEncoder, cache: Path, pack: bool
 ) -> Iterator[Part]:
     """Every part, in order. Those that the cache lacks are encoded. A collective."""
     mesh = current_mesh()
@@ -356,7 +356,7 @@ def encode_text(
         if isinstance(ignore, str) or not isinstance(ignore, Iterable):
             ignore = [ignore]
         ignored = {column_name(str(name)) for name in ignore}
-        encoder = Encoder(tokenizer, max_length, train_on, column, ignored)
+        encoder = RowEncoder(tokenizer, max_length, train_on, column, ignored)
         recipe = _recipe(encoder, pack)
     size = max(PART_CHARACTERS, 1024 * max_length)
     rows = read_rows(source, cache, {column} if column else COLUMNS, encoding, size)

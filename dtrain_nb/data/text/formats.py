@@ -85,23 +85,23 @@ def _check_rest(rest: dict[str, Any], said: list[str] | None, is_chat: bool) -> 
         # Beside plain text a label is a class, as in a set of reviews.
         if label == "false" or (is_chat and label not in ("", "true", "1", "1.0")):
             raise BadRow(
-                f"has a {key!r} other than true, which marks an answer to avoid. To learn it all "
-                f"the same, pass ignore={[key]}"
+                f"has a {key!r} other than true, which marks an answer to avoid. To train on it "
+                f"anyway, pass ignore={[key]}"
             )
     for key in "weight", "loss_weight":
         if is_chat and str(rest.get(key, "")) not in ("", "1", "1.0"):
             raise _refuse(f"has a {key!r} other than 1, but all rows count alike", [key])
     if said is None:
         return
-    unlearnt = []
+    unused = []
     for key, value in rest.items():
         if (key in _TEXTS or _PREFERENCES.fullmatch(key)) and value not in _EMPTY:
             # Many datasets hold the same text twice, in its parts and put together.
             repeated = any(str(value).strip() in text for text in said)
             if not repeated or key.startswith("rejected"):
-                unlearnt.append(key)
-    if unlearnt:
-        raise _refuse(f"has {unlearnt}, which wouldn't be learnt", unlearnt)
+                unused.append(key)
+    if unused:
+        raise _refuse(f"has {unused}, which wouldn't be trained on", unused)
 
 # %% ../../../nbs/api/data/text/formats.ipynb #3c62a3fe
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -131,7 +131,7 @@ def _parts(content: Any, where: str, ignore: Set[str]) -> Message:
             continue
         flags = [key for key in _LEARN if key not in ignore and part.get(key) not in (None, 1)]
         if flags:
-            raise _refuse(f"has {flags} on a part of {where}, but a turn is learnt whole", flags)
+            raise _refuse(f"has {flags} on a part of {where}, but a turn is labelled whole", flags)
         if kind in ("tool_call", "tool_use"):
             found["tool_calls"] += _tool_calls(value or part, where)
         elif kind in _PARTS and isinstance(value, str):
@@ -163,15 +163,15 @@ def _weight(message: Message, role: str, where: str, everything: bool) -> int:
         if message[key] not in (0, 1):
             fault = f"has {message[key]!r:.60} as the {key!r} of {where}, which must be 0 or 1"
             raise _refuse(fault, [key])
-        learnt = bool(message[key])
+        labelled = bool(message[key])
         if key in _SKIP:
-            learnt = not learnt
-        if not learnt and everything:
+            labelled = not labelled
+        if not labelled and everything:
             raise _refuse(f"exempts {where} with {key!r}, but train_on='all' labels it", [key])
         # OpenAI's weight is 1 wherever it isn't set, so it asks for nothing.
-        if learnt and role != "assistant" and not everything and key != "weight":
-            raise _refuse(f"asks with {key!r} to learn {where}, which takes train_on='all'", [key])
-        if not learnt:
+        if labelled and role != "assistant" and not everything and key != "weight":
+            raise _refuse(f"asks with {key!r} to label {where}, which needs train_on='all'", [key])
+        if not labelled:
             weight = 0
     return weight
 

@@ -158,6 +158,15 @@ def _files(path: Path, cache: Path) -> dict[str, Path]:
         say(f"Left out {len(others)} file(s) in {path}, such as {', '.join(others[:5])}.")
     return files
 
+# %% ../../../nbs/api/data/text/sources.ipynb #82f80a3e
+def _refusing_nul(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if "\0" in line:
+            raise ValueError(
+                f"line {number} has a NUL. Remove it, or for UTF-16 pass encoding='utf-16-le'"
+            )
+        yield line
+
 
 def _file_rows(
     name: str, path: Path, columns: set[str], encoding: str, block: int
@@ -168,7 +177,7 @@ def _file_rows(
             yield from _parquet_rows(name, path)
             return
         with fsspec.filesystem("file").open(path, "rb", compression="infer") as file:
-            lines = decode_lines(file, encoding)
+            lines = _refusing_nul(decode_lines(file, encoding))
             if form == "table":
                 yield from _table_rows(name, lines, columns)
             elif form == "json":

@@ -115,8 +115,10 @@ class _Walk:
             return self.describe(value.fget)
         if isinstance(value, cached_property):
             return self.describe(value.func)
-        if isinstance(value, FunctionType) and self._has_own_globals(value):
-            return self._function(value)
+        if isinstance(value, FunctionType):
+            module = value.__globals__.get("__name__", "__main__")
+            if _is_own(module, self.home):
+                return self._function(value)
         # A staticmethod, or a library's decorator such as torch.no_grad.
         if inspect.getattr_static(value, "__wrapped__", None) and not isinstance(value, type):
             return self.describe(value.__wrapped__)
@@ -126,9 +128,6 @@ class _Walk:
         if isinstance(value, nn.Module):
             parts += [value.extra_repr(), self.describe((*value.children(), value.state_dict()))]
         return parts
-
-    def _has_own_globals(self, function: FunctionType) -> bool:
-        return _is_own(function.__globals__.get("__name__", "__main__"), self.home)
 
     def _function(self, function: FunctionType) -> Any:
         self.names |= {"__init__", "__call__", "forward"}  # code runs these without naming them

@@ -132,7 +132,20 @@ def _encode_folder(
     problems += [f"{path.removeprefix(root)}: {problem}." for path, problem in bad.items()]
     _report(folders.targets, problems, skip=skip_bad and bool(examples))
     entries = _encode_missing(examples, latents, masks, captions, index)
-    return _dataset(examples, latents, entries, shared)
+
+    shapes = [latents.shapes[example.target] for example in examples]
+    return ImageDataset(
+        names=[example.name for example in examples],
+        captions=[example.caption for example in examples],
+        sizes=[shape[:2] for shape in shapes],
+        frames=[shape.frames for shape in shapes],
+        sample_shapes=[
+            (*shape, example.mask is not None, *(latents.shapes[p][:2] for p in example.sources))
+            for example, shape in zip(examples, shapes, strict=True)
+        ],
+        _entries=entries,
+        _shared=shared,
+    )
 
 # %% ../../../nbs/api/data/visual/encoding.ipynb #61872bf1
 def _report_lossy(latents: LatentEntries, paths: Sequence[str]) -> None:
@@ -188,25 +201,7 @@ def _encode_missing(
     index.save()
     return entries
 
-
-def _dataset(
-    examples: list[Example], latents: LatentEntries, entries: list[SampleEntries], shared: Any
-) -> ImageDataset:
-    shapes = [latents.shapes[example.target] for example in examples]
-    return ImageDataset(
-        names=[example.name for example in examples],
-        captions=[example.caption for example in examples],
-        sizes=[shape[:2] for shape in shapes],
-        frames=[shape.frames for shape in shapes],
-        sample_shapes=[
-            (*shape, example.mask is not None, *(latents.shapes[p][:2] for p in example.sources))
-            for example, shape in zip(examples, shapes, strict=True)
-        ],
-        _entries=entries,
-        _shared=shared,
-    )
-
-
+# %% ../../../nbs/api/data/visual/encoding.ipynb #59e406ea
 def _sizes(encoders: Encoders, resolution: int | None, ratios: Sequence[float]) -> Any:
     family, pipeline = encoders.family, encoders.pipeline
     side = family.resolution(pipeline) if resolution is None else resolution

@@ -158,9 +158,6 @@ def loss_mask(media: Media, path: str, shape: Shape, scale: int, frame_step: int
     groups = pooled[1:].unflatten(0, ((shape.frames - 1) // frame_step, frame_step)).mean(1)
     return torch.cat([pooled[:1], groups])[None]
 
-# %% ../../../nbs/api/data/visual/entries.ipynb #d123ee5f
-T = TypeVar("T")
-
 # %% ../../../nbs/api/data/visual/entries.ipynb #1f582d90
 _BATCH_PIXELS, _BATCH_SIZE = 4 * 1024**2, 16
 
@@ -177,6 +174,9 @@ def batches_by_bucket(shapes: Mapping[str, Shape]) -> list[Sequence[str]]:
     return batches
 
 # %% ../../../nbs/api/data/visual/entries.ipynb #cadcc974
+T = TypeVar("T")
+
+
 def _encode_on_device(
     batches: Sequence[T], work: Callable[[Any], Any], models: Any, label: str
 ) -> list[Any]:

@@ -133,9 +133,10 @@ def _read_text(path: str, encoding: str, limit: int) -> str:
         raise ValueError(f"can't be read ({error.strerror})") from None
     if text.startswith("{\\rtf"):  # from TextEdit
         raise ValueError("is rich text. Save it as plain text")
-    if re.search(r"[\x01-\x08]", text):
+    if re.search(r"[\x01-\x08]|\0[^\0]\0", text):  # binary, or UTF-16 with no byte-order mark
         raise ValueError(f"isn't text in {encoding}. Save it as plain UTF-8, or pass encoding=")
-    return text.replace("\ufeff", "").replace("\x1a", "")  # `copy` joins files with these
+    # `copy` joins files with the first two, and text from EXIF ends in a NUL.
+    return re.sub("[\ufeff\x1a\0]", "", text)
 
 
 def _table_captions(

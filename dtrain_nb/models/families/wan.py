@@ -27,6 +27,7 @@ from dtrain_nb.models.diffusion import (
 from ..family import Cut, SplitPlan
 from ..wrappers import config_of, unwrap
 from ...runtime.errors import ConfigError, require
+from ...runtime.internals.transformers_state import loaded_from
 
 # %% ../../../nbs/api/models/families/wan.ipynb #00807ca0
 Range = tuple[float, float]
@@ -83,8 +84,8 @@ def expert_range(model: nn.Module, one_of_two: bool) -> Range | None:
     inner: Any = unwrap(model)
     config, notes = inner.config, vars(inner)
     if "_ranges_by_origin" not in notes:  # once: the folder may be gone before training ends
-        origin = config.get("_name_or_path")
-        notes["_ranges_by_origin"] = _ranges_by_origin(str(origin)) if origin else None
+        origin = loaded_from(inner)
+        notes["_ranges_by_origin"] = _ranges_by_origin(origin) if origin else None
     by_origin = notes["_ranges_by_origin"]
     ranges = notes.get("_ranges_in_pipeline", set()) | (by_origin or set())
     if ranges:
@@ -158,6 +159,17 @@ def _original_name(layer: str) -> str | None:
             return f"diffusion_model.{found.expand(name)}"
     return None
 
+# %% ../../../nbs/api/models/families/wan.ipynb #cea7da1e
+_SPLIT = SplitPlan(
+    cuts=(
+        Cut("", "timestep", ndim=2),
+        Cut("rope", 0),
+        Cut("rope", 1),
+        Cut("blocks.0", "hidden_states"),
+    ),
+    attention=("blocks.*.attn1",),
+)
+
 # %% ../../../nbs/api/models/families/wan.ipynb #58280d0b
 class Wan(DiffusionFamily):
     """The transformers of Wan 2.1 and 2.2, from text or from a first frame."""
@@ -169,15 +181,7 @@ class Wan(DiffusionFamily):
     latent_dims = ("batch", "channels", "frames", "height", "width")
     condition_keys = ("first_frame_latents", "image_embeds")
     input_layer = "patch_embedding"
-    split = SplitPlan(
-        cuts=(
-            Cut("", "timestep", ndim=2),
-            Cut("rope", 0),
-            Cut("rope", 1),
-            Cut("blocks.0", "hidden_states"),
-        ),
-        attention=("blocks.*.attn1",),
-    )
+    split = _SPLIT
 
     def scheduler_config(self, model: nn.Module) -> dict[str, Any]:
         is_5b = config_of(model).out_channels == 48

@@ -146,7 +146,7 @@ def test_a_turn_that_is_marked_not_to_learn(learnt, flag):
         learnt(row, train_on="all")
 
     row["messages"][0][key] = not flag[key]
-    with pytest.raises(ConfigError, match="to learn message 1, which takes train_on='all'"):
+    with pytest.raises(ConfigError, match="to label message 1, which needs train_on='all'"):
         learnt(row)
 
 

@@ -64,7 +64,8 @@ def test_every_source_in_every_encoding(tmp_path, encoding, mark, option, newlin
         {"metadata.csv": CSV.replace("café, ", "café,\r\n")},
         {"metadata.csv": CSV + "\ufeff" + CSV},
         {"metadata.jsonl": JSONL.replace("night", "night\\u0000") + '{"file_name": "a.JPG"}'},
-        {"a.txt": f"\x1b[32m{A}\x1b[0m\n", "sub/b.txt": B},
+        {"metadata.csv": CSV.replace("night", "night\0")},
+        {"a.txt": f"\x1b[32m{A}\x1b[0m\0\n", "sub/b.txt": B + "\0" * 9},
         {"metadata.jsonl": JSONL.replace("{", "{\n  ").replace("}", "\n}")},
         {"metadata.csv": f",prompt|x\nid|prompt|image\n1|{A}|a.JPG\n2|{B}|sub/b.png"},
         {

@@ -18,7 +18,6 @@ from dtrain_nb import (
 )
 from dtrain_nb.data import work_sharing
 from dtrain_nb.data.visual import cache, entries
-from dtrain_nb.data.visual.encoders import Encoders
 from tests import tiny_pipelines
 
 SIZES = {
@@ -272,13 +271,14 @@ def test_captions_have_the_models_length_whatever_the_cache_holds(folder):
     assert length("old", max_sequence_length=512) == (512, 0)
 
 
-def test_installing_ftfy_changes_the_key_of_pixarts_captions(monkeypatch):
+def test_installing_ftfy_encodes_pixarts_captions_again(folder, monkeypatch):
     pipeline = tiny_pipelines.build("pixart")
     monkeypatch.setattr(import_utils, "is_bs4_available", lambda: True)
     monkeypatch.setattr(import_utils, "is_ftfy_available", lambda: False)
-    before = Encoders(pipeline).text_fingerprint()
+    encode(pipeline, folder)
     monkeypatch.setattr(import_utils, "is_ftfy_available", lambda: True)
-    assert Encoders(pipeline).text_fingerprint() != before
+    assert encode(pipeline, folder)[1] == (0, 6)
+    assert encode(pipeline, folder)[1] == (0, 0)
 
 
 def test_reopening_reads_only_the_files_that_changed(folder, monkeypatch):
