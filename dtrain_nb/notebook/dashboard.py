@@ -60,9 +60,11 @@ class _Content:
 
     def add(self, rank: int, event: dict[str, Any]) -> None:
         if "saved" in event:
-            return self.note("Saved step {:,} in {}.".format(*event["saved"]))
+            self.note("Saved step {:,} in {}.".format(*event["saved"]))
+            return
         if "not_saved" in event:
-            return self.note("Step {:,} was NOT saved: {}".format(*event["not_saved"]))
+            self.note("Step {:,} was NOT saved: {}".format(*event["not_saved"]))
+            return
         self._store.add(rank, event, id(self))
         self.stats.add(rank, event)
         self.names.update(dict.fromkeys(event.get("numbers", ())))
@@ -96,10 +98,11 @@ class _Content:
         from dtrain_nb.notebook.chart import Chart, Plot  # matplotlib loads once a cell logs
 
         with self._store.lock:
-            self._chart = Chart(self._store.runs, self.stats.run, self.names)
+            chart = Chart(self._store.runs, self.stats.run, self.names)
         self._plot = self._plot or Plot()
-        self._chart.draw(self._plot)
-        self.html["curves"] = _block(self._chart.as_html()) if self._chart.plots else ""
+        chart.draw(self._plot)
+        self._chart = chart  # only now, since Stop may interrupt the drawing
+        self.html["curves"] = _block(chart.as_html()) if chart.plots else ""
 
     def bundle(self, html: str, ending: str = "") -> Bundle:
         """An output with `html`, and with text and an image for viewers that show no HTML."""
@@ -320,7 +323,8 @@ class Dashboard:
         """Send all outputs, as for a new output area."""
         with self._lock:
             if self._final:
-                return self._show(self._id, *self._final)
+                self._show(self._id, *self._final)
+                return
             if not self.is_shown and find_spec("ipywidgets"):
                 parts = [*self._content.html, "output", "style"]
                 buttons = list(_ANSWERS) if self._background else []

@@ -231,7 +231,8 @@ def dist_status(notebook: Notebook, options: Namespace) -> StatusTable:
 
 def dist_metrics(notebook: Notebook, options: Namespace) -> Any:
     if options.clear:
-        return STORE.clear()
+        STORE.clear()
+        return None
     if options.runs:
         return STORE.runs_as_dict()
     return STORE.as_dict(" ".join(options.run) or None)
@@ -287,7 +288,8 @@ _MAGICS: dict[str, Callable[..., Any]] = {
 def _magic(notebook: Notebook, name: str) -> Any:
     def magic(line: str, *cell: str) -> Any:
         if line.strip() in ("-h", "--help"):
-            return print(magic.__doc__)
+            print(magic.__doc__)
+            return None
         try:
             options = PARSERS[name].read(line)
         except ConfigError as error:

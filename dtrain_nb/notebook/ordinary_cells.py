@@ -28,7 +28,7 @@ from dtrain_nb.pool.namespace.names import (
 from ..pool.namespace.process import ProcessSettings, Seeds, changes_a_setting
 from ..pool.namespace.tracking import PartGroup, fingerprint
 from ..pool.namespace.values import kind_of
-from ..pool.namespace.variables import History
+from ..pool.namespace.variables import WriteHistory
 from ..pool.session import Session
 from ..pool.worker import tasks
 from ..pool.worker.memory import freeing
@@ -63,7 +63,9 @@ class Uses:
             if kind_of(part) == "function":
                 self.unsure |= globals_bound(part.__code__)
 
-    def add_writes(self, history: History, cell: Names, bound: set[str], marked: set[str]) -> None:
+    def add_writes(
+        self, history: WriteHistory, cell: Names, bound: set[str], marked: set[str]
+    ) -> None:
         """Call after `cell`. It has `bound` some names, and would have reported those `marked`."""
         names = history.namespace.keys()
         possible = names if cell.runs_file else cell.stored | cell.perhaps_stored
@@ -188,7 +190,7 @@ class Marks(ast.NodeTransformer):
 class _Writes:
     """Finds what a shell's running cell has written, even where no value has changed."""
 
-    def __init__(self, shell: Any, history: History) -> None:
+    def __init__(self, shell: Any, history: WriteHistory) -> None:
         self._shell = shell
         self._history = history
         self.marks = Marks()
@@ -241,7 +243,7 @@ class OrdinaryCells:
         self._session = session
         earlier = shell.history_manager.input_hist_parsed
         seeds = Seeds(shell.user_ns, "\n".join(earlier))
-        self.history = History(shell.user_ns, ProcessSettings(seeds))
+        self.history = WriteHistory(shell.user_ns, ProcessSettings(seeds))
         self._writes = _Writes(shell, self.history)
         self._uses = Uses()
         self._cell: Names | None = Names()  # None while a distributed cell runs

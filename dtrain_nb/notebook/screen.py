@@ -107,14 +107,16 @@ class CellScreen(Screen):
                 file.flush()  # what the kernel printed goes first
 
     def write(self, stream: str, text: str) -> None:
-        if not self.watches_events:
-            return super().write(stream, text)
-        self._area.send("stream", {"name": stream, "text": text})
-        self._keep(text)
+        if self.watches_events:
+            self._area.send("stream", {"name": stream, "text": text})
+            self._keep(text)
+        else:
+            super().write(stream, text)
 
     def show(self, kind: str, content: dict[str, Any]) -> None:
         if not self.watches_events:
-            return super().show(kind, content)
+            super().show(kind, content)
+            return
         self._area.send(kind, content)
         if kind == "clear_output":
             self._text = ""

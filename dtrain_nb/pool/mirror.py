@@ -38,10 +38,10 @@ from dtrain_nb.pool.namespace.values import (
 from dtrain_nb.pool.namespace.variables import (
     Diff,
     Edits,
-    History,
     Place,
-    Update,
+    RankUpdate,
     UpdatePacker,
+    WriteHistory,
     find_edits,
     holds,
     own_parts,
@@ -65,7 +65,7 @@ class Plan:
     """What to send for code with these `names`, to ranks that have the variables in `held`."""
 
     def __init__(
-        self, history: History, table: ObjectTable, held: Sequence[Variables], names: Names
+        self, history: WriteHistory, table: ObjectTable, held: Sequence[Variables], names: Names
     ) -> None:
         self.history = history
         self.table = table
@@ -168,7 +168,7 @@ def _add_variables(plan: Plan, pushed: dict[str, Any], read_by_functions: set[st
 class EditFinder:
     """Finds the notebook's changes in place to the parts in `table`."""
 
-    def __init__(self, history: History, table: ObjectTable) -> None:
+    def __init__(self, history: WriteHistory, table: ObjectTable) -> None:
         self._history = history
         self._table = table
         self._checked: dict[PartGroup, int] = {}  # when
@@ -209,7 +209,7 @@ class EditFinder:
         self.orphans.clear()
         self._history.used.clear()
 
-
+# %% ../../nbs/api/pool/mirror.ipynb #9e3fc0f0
 def _add_edits(plan: Plan, groups: set[PartGroup]) -> None:
     """Add the edits in `groups`, and the globals of any function that they bring."""
     table = plan.table
@@ -235,7 +235,7 @@ class _Conflict(NamedTuple):
 class Conflicts:
     """The names whose value on the ranks isn't the notebook's."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: WriteHistory) -> None:
         self._history = history
         self.open: dict[str, _Conflict] = {}
         self.unpaired: set[PartGroup] = set()  # pulled values that have no replica on every rank
@@ -287,7 +287,7 @@ def _keep_ranks_edits(
         table.mark_synced(plan.edits.keys & keys)
         plan.edits = plan.edits.without(keys)
 
-
+# %% ../../nbs/api/pool/mirror.ipynb #f5bb997c
 def _keep_ranks_models(plan: Plan, diffs: Sequence[Diff], conflicts: Conflicts) -> None:
     """Withdraw the writes that would drop a model or an optimizer that the ranks have worked on."""
     for name in sorted(plan.overwritten() - plan.pushed.keys()):
@@ -307,7 +307,7 @@ def _keep_ranks_models(plan: Plan, diffs: Sequence[Diff], conflicts: Conflicts) 
             if name in plan.reached:
                 conflicts.add(name, "they created or trained theirs, so it stays")
 
-
+# %% ../../nbs/api/pool/mirror.ipynb #77b2fb8c
 def _keep_predefined(plan: Plan, diffs: Sequence[Diff]) -> None:
     """Withdraw `device` and its like. The user is told unless the value is the same anyway."""
     for name in sorted((plan.overwritten() & PREDEFINED) - plan.pushed.keys()):
@@ -380,11 +380,6 @@ def _model_refs(plan: Plan) -> dict[int, ModelRef]:
     return refs
 
 # %% ../../nbs/api/pool/mirror.ipynb #25d5ef54
-def _notify(ranks: Ranks, notices: Iterable[str]) -> None:
-    for notice in dict.fromkeys(notices):  # once, even if every rank gave it
-        ranks.notify(notice)
-
-
 def _missing_classes(plan: Plan, diffs: Sequence[Diff]) -> list[type]:
     missing = {key for diff in diffs for key in diff.missing}
     classes = [cls for found in plan.probes.values() for cls in found.classes.values()]
@@ -401,7 +396,7 @@ def _deliver(
     copied = {name for name, value in plan.pushed.items() if plan.namespace.get(name) is not value}
     forced = pushed_edits(table, [plan.pushed[n] for n in plan.pushed if n not in copied], refs)
     reset = {table.group_of(key) for key in forced.keys}
-    _notify(ranks, _lost_changes(table, diffs, reset))
+    ranks.notify(*_lost_changes(table, diffs, reset))
     edits = Edits(plan.edits.patched | forced.patched, plan.edits.replaced | forced.replaced)
     packer = UpdatePacker(table, time, edits, _missing_classes(plan, diffs), refs)
     packed = {}
@@ -416,8 +411,8 @@ def _deliver(
         names = [place for place in places if isinstance(place, str)]
         dropped = {name for name in plan.dropped if rank in plan.outdated(name)}
         kept = {name for name in plan.kept if rank in plan.outdated(name)}
-        arguments[rank] = (Update(time, packed[variant], names, dropped, kept, reset, imports),)
-    _notify(ranks, chain(*ranks.run(tasks.receive, arguments)))
+        arguments[rank] = (RankUpdate(time, packed[variant], names, dropped, kept, reset, imports),)
+    ranks.notify(*chain(*ranks.run(tasks.receive, arguments)))
     table.mark_synced(edits.keys)
     table.prune({table.group_of(key).name for key in edits.keys})
     return reset
@@ -430,7 +425,7 @@ _RESTORED_AFTER_PAUSE = ("seeds", "grad mode")
 class Surroundings:
     """Sends the ranks the kernel's folder, path, environment, modules and settings."""
 
-    def __init__(self, history: History, table: ObjectTable, ranks: Ranks) -> None:
+    def __init__(self, history: WriteHistory, table: ObjectTable, ranks: Ranks) -> None:
         self._history = history
         self._table = table
         self._ranks = ranks
@@ -466,7 +461,7 @@ class Surroundings:
         mode = autoreload_mode(modules.autoreloads_now)
         if loads or mode.modules:
             notices = self._ranks.run_on_all(tasks.reload, loads, mode, self.origins)
-            _notify(self._ranks, chain(*notices))
+            self._ranks.notify(*chain(*notices))
         self._first_loads = []
         self._loads_sent = len(modules.loads.log)
         modules.autoreloads_now = False
@@ -485,10 +480,8 @@ class Surroundings:
         loads = []
         for load, replaced in log:
             old = dict(replaced.items()) if load.module in on_all_ranks else {}
-            keys = {name: new_key() for name in old}
-            group = PartGroup(f"<{load.module}>", 0)
-            self._table.add_synced({keys[name]: old[name] for name in old}, group)
-            loads.append(replace(load, keys=keys))
+            loads.append(replace(load, keys={name: new_key() for name in old}))
+            loads[-1].track(old, self._table)
         return loads
 
     def send_settings(self) -> None:
@@ -530,7 +523,7 @@ def _pair_with_ranks(ranks: Ranks, table: ObjectTable, group: PartGroup) -> bool
 class Mirror:
     """Keeps what `ranks` use of the notebook up to date. Fresh ranks need a fresh mirror."""
 
-    def __init__(self, history: History, ranks: Ranks) -> None:
+    def __init__(self, history: WriteHistory, ranks: Ranks) -> None:
         self.history = history
         self.ranks = ranks
         self.table = ObjectTable()
@@ -559,7 +552,7 @@ class Mirror:
         self.edits.mark_sent(groups, time)
         self.surroundings.origins |= names.origins
         self.conflicts.settle(self.ranks.variables())
-        _notify(self.ranks, self.conflicts.notices(plan.reached))
+        self.ranks.notify(*self.conflicts.notices(plan.reached))
 
     def prune(self) -> None:
         """Note the notebook's new bindings, and release the values that they have replaced."""
@@ -587,7 +580,7 @@ class Mirror:
         _keep_ranks_models(plan, diffs, self.conflicts)
         _keep_predefined(plan, diffs)
         _rebind_replaced(plan)
-        _notify(self.ranks, plan.notices)
+        self.ranks.notify(*plan.notices)
         imports = _submodules(plan) - self._imported
         writes = plan.values or plan.dropped or plan.edits.keys or plan.kept
         if writes or imports or _missing_classes(plan, diffs):

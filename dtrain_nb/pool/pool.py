@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from .job import Job
-from .namespace.variables import History
+from .namespace.variables import WriteHistory
 from .output import Screen
 from .session import Session
 from .transport.messages import Spec, Status
@@ -24,8 +24,7 @@ class Pool:
 
     def __init__(
         self,
-        num_processes: int
-        | None = None,  # On each machine; by default one per GPU, or two on a CPU
+        num_processes: int | None = None,  # Per machine; by default one per GPU, or two on a CPU
         device: str = "auto",  # Or "cpu", "cuda" or "npu"
         *,
         devices: Iterable[int] | None = None,  # Which GPUs, by number
@@ -33,9 +32,10 @@ class Pool:
         nodes: int = 1,  # Machines. It waits for the others to run the line that it prints.
         address: str | None = None,  # "host" or "host:port", where the others reach this one
     ) -> None:
-        cards = None if devices is None else tuple(devices)
-        spec = Spec(num_processes, device, cards, share_devices, nodes)
-        self._session = Session(spec, History(vars(sys.modules["__main__"])), Screen(), address)
+        chosen = None if devices is None else tuple(devices)
+        spec = Spec(num_processes, device, chosen, share_devices, nodes)
+        history = WriteHistory(vars(sys.modules["__main__"]))
+        self._session = Session(spec, history, Screen(), address)
         self._background: Job | None = None  # until it is waited for
 
     @property
@@ -69,12 +69,8 @@ class Pool:
         """Call `function` on every rank, and return each rank's result."""
         return self._session.call(function, args, kwargs, Screen())
 
-    def push(
-        self,
-        /,
-        **values: Any,  # By the names to bind
-    ) -> None:
-        """Bind these names on every rank."""
+    def push(self, /, **values: Any) -> None:
+        """Bind each keyword's name to its value on every rank."""
         self._session.push(values, Screen())
 
     def pull(
@@ -124,7 +120,7 @@ def launch(
     function: Callable[..., T],  # Sent with the globals that it uses
     /,
     *args: Any,  # Its arguments, the same on every rank
-    num_processes: int | None = None,  # On each machine; by default one per GPU, or two on a CPU
+    num_processes: int | None = None,  # Per machine; by default one per GPU, or two on a CPU
     **options: Any,  # Those of `Pool`
 ) -> list[T]:
     """Call `function(*args)` on a new `Pool(..., **options)`, and return each rank's result."""

@@ -136,9 +136,10 @@ class Ranks:
         """Run `task` on every rank with the same arguments, and return the results."""
         return self.run(task, dict.fromkeys(range(self.size), arguments))
 
-    def notify(self, text: str) -> None:
-        """Show a notice under the current cell."""
-        self.cluster.output.notify(text)
+    def notify(self, *notices: str) -> None:
+        """Show notices under the current cell, once each even if every rank gave the same."""
+        for notice in dict.fromkeys(notices):
+            self.cluster.output.notify(notice)
 
     @contextmanager
     def between_cells(self, screen: Screen) -> Iterator[None]:

@@ -23,7 +23,7 @@ from dtrain_nb.pool.namespace.tracking import (
     probe,
 )
 from .namespace.values import remember_source
-from .namespace.variables import History
+from .namespace.variables import WriteHistory
 from .output import Output, Screen
 from .ranks import Ranks
 from .transport.messages import Cell, Failure, Spec
@@ -99,9 +99,7 @@ _cell_numbers = itertools.count(1)
 def _make_cell(
     source: str, names: Names | None, label: str | None, first_line: int, profiled_on: int
 ) -> Cell:
-    if not label:
-        label = f"run {next(_cell_numbers)}"
-    filename = f"<{label}>"
+    filename = f"<{label}>" if label else f"<run {next(_cell_numbers)}>"
     # If a rank crashes, the kernel formats its stack, and needs the lines for that.
     remember_source(filename, ["\n"] * (first_line - 1) + source.splitlines(keepends=True))
     stored = frozenset(names.stored if names else ())
@@ -128,7 +126,7 @@ class Session:
     """Live ranks that see the namespace of `history`."""
 
     def __init__(
-        self, spec: Spec, history: History, screen: Screen, address: str | None = None
+        self, spec: Spec, history: WriteHistory, screen: Screen, address: str | None = None
     ) -> None:
         self.history = history
         self.cluster = Cluster(spec, address)
@@ -147,11 +145,8 @@ class Session:
     def restart(self, screen: Screen) -> None:
         """Replace the ranks with fresh ones."""
         self.jobs.abandon("they were reset")
-        self.cluster.show_on(Output(screen))
-        try:
+        with self.ranks.between_cells(screen):
             self._start()
-        finally:
-            self.cluster.output.finish()
 
     def _start(self) -> None:
         self.mirror = Mirror(self.history, self.ranks)

@@ -232,7 +232,7 @@ def _words_in_magics(tree: ast.AST) -> set[str]:
                 found.update(re.findall(r"[^\W\d]\w*", " ".join(texts)))
     return found
 
-
+# %% ../../../nbs/api/pool/namespace/names.ipynb #9fad8915
 def names_in(source: str) -> Names:
     """How a cell uses names. A cell that doesn't compile uses none; the ranks report its error."""
     try:

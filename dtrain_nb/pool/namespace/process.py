@@ -31,7 +31,14 @@ from typing import Any, Literal, NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
 from .names import Names
-from .tracking import MANY_BYTES, MANY_PARTS, digest_of, fingerprint
+from dtrain_nb.pool.namespace.tracking import (
+    MANY_BYTES,
+    MANY_PARTS,
+    ObjectTable,
+    PartGroup,
+    digest_of,
+    fingerprint,
+)
 from .values import kind_of, user_module_file, walk
 from ...runtime.internals import library_state
 from dtrain_nb.runtime.internals.ipython_state import (
@@ -213,7 +220,7 @@ def _read_switch(torch: Any, path: str) -> Any:
     return None
 
 
-def _precision(setter: str, defaults: dict[str, Any]) -> Setting:
+def _switches(setter: str, defaults: dict[str, Any]) -> Setting:
     """The switches at these paths under `torch.backends`."""
 
     def read(torch: Any) -> list[Any]:
@@ -236,13 +243,6 @@ def _default_device(torch: Any) -> str:
     with suppress(AssertionError, RuntimeError):  # torch accepts a device that it doesn't have
         return str(torch.get_default_device().type)
     return "cpu"
-
-
-def _cudnn_flag(name: str, default: bool) -> Setting:
-    def write(cudnn: Any, value: bool) -> None:
-        setattr(cudnn, name, value)
-
-    return _one_value("torch.backends.cudnn", rf"cudnn\.{name}", default, attrgetter(name), write)
 
 
 def _attention_kernel(name: str) -> Setting:
@@ -278,7 +278,7 @@ _TORCH = {
         lambda torch: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda torch, modes: torch.autograd.set_detect_anomaly(*modes),
     ),
-    "the matmul precision": _precision(
+    "the matmul precision": _switches(
         r"set_float32_matmul_precision|matmul\.allow_tf32",
         {
             "matmul": "highest",
@@ -286,7 +286,7 @@ _TORCH = {
             "mkldnn.matmul.fp32_precision": "none",
         },
     ),
-    "cuDNN's precision": _precision(
+    "cuDNN's precision": _switches(
         r"cudnn\.allow_tf32",
         {
             "cudnn.allow_tf32": True,
@@ -294,9 +294,9 @@ _TORCH = {
             "cudnn.rnn.fp32_precision": "tf32",
         },
     ),
-    "cudnn.enabled": _cudnn_flag("enabled", True),
-    "cudnn.benchmark": _cudnn_flag("benchmark", False),
-    "cudnn.deterministic": _cudnn_flag("deterministic", False),
+    "cudnn.enabled": _switches(r"cudnn\.enabled", {"cudnn.enabled": True}),
+    "cudnn.benchmark": _switches(r"cudnn\.benchmark", {"cudnn.benchmark": False}),
+    "cudnn.deterministic": _switches(r"cudnn\.deterministic", {"cudnn.deterministic": False}),
     "the flash attention kernel": _attention_kernel("flash"),
     "the memory-efficient attention kernel": _attention_kernel("mem_efficient"),
     "the cuDNN attention kernel": _attention_kernel("cudnn"),
@@ -461,8 +461,16 @@ def _write_style(matplotlib: Any, name: str, value: Any) -> None:
 
 
 _NUMPY_PRINT_DEFAULTS = {
-    **{"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False},
-    **{"nanstr": "nan", "infstr": "inf", "sign": "-", "floatmode": "maxprec", "legacy": False},
+    "precision": 8,
+    "threshold": 1000,
+    "edgeitems": 3,
+    "linewidth": 75,
+    "suppress": False,
+    "nanstr": "nan",
+    "infstr": "inf",
+    "sign": "-",
+    "floatmode": "maxprec",
+    "legacy": False,
 }
 
 SETTINGS = {
@@ -625,6 +633,11 @@ class Load:
     # The keys under which both sides track the definitions that this load replaces, by name.
     keys: dict[str, int] = field(default_factory=dict)
 
+    def track(self, old: Mapping[str, Any], table: ObjectTable) -> None:
+        """Add the module's `old` definitions to `table`, under this load's keys."""
+        parts = {key: old[name] for name, key in self.keys.items() if name in old}
+        table.add_synced(parts, PartGroup(f"<{self.module}>", 0))
+
 
 class Loads:
     """The kernel's log. Beside each load are the definitions that it replaced."""
@@ -701,19 +714,15 @@ class Imports:
                 self._own[name] = _source(name)
 
     def follow(
-        self,
-        loads: list[Load],
-        mode: AutoreloadMode,
-        origins: Origins,  # of the names that distributed cells have imported
-        keep: Callable[[Load], None],  # tracks the definitions that a load is about to replace
+        self, loads: list[Load], mode: AutoreloadMode, origins: Origins, table: ObjectTable
     ) -> list[str]:
-        """Repeat `loads`, and return notices for the user."""
+        """Repeat `loads`, and return notices. `origins` are of the distributed cells' imports."""
         self._from_kernel.update(load.module for load in loads)
         notices = []
         for load in self._own_edits(mode) + loads:
             try:
                 if load.keys:
-                    keep(load)
+                    load.track(vars(sys.modules[load.module]), table)
                 self._repeat(load, mode, origins)
             except Exception as error:
                 notices.append(

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['KeyOf', 'new_key', 'MANY_PARTS', 'MANY_BYTES', 'Reference', 'Refer', 'digest_of', 'is_long_text', 'fingerprint',
-           'Probe', 'probe', 'PartGroup', 'ObjectTable', 'Packed', 'pack_for_ranks', 'known_classes', 'ShardedValue',
-           'pack_for_kernel']
+           'Probe', 'probe', 'PartGroup', 'weak_ref', 'ObjectTable', 'Packed', 'pack_for_ranks', 'known_classes',
+           'ShardedValue', 'pack_for_kernel']
 
 # %% ../../../nbs/api/pool/namespace/tracking.ipynb #f7968bf3
 import gc
@@ -250,13 +250,12 @@ class _Entry:
         return self.held() if type(self.held) is weakref.ref else self.held
 
 
-def _hold(part: Any) -> Any:
-    """A weak reference if possible, so that `del model` frees the model."""
+def weak_ref(value: Any) -> weakref.ref[Any] | None:
+    """A weak reference if `value` allows one, so that `del model` frees the model."""
     # torch moves a tensor subclass by swapping it, and refuses to if it has a weak reference.
-    is_tensor_subclass = kind_of(part) == "opaque" and hasattr(part, "is_sparse")
-    if is_tensor_subclass or isinstance(part, type) or not type(part).__weakrefoffset__:
-        return part
-    return weakref.ref(part)
+    if is_a(value, "torch", "Tensor") and kind_of(value) != "tensor":
+        return None
+    return weakref.ref(value) if type(value).__weakrefoffset__ else None
 
 
 def _layout(part: Any) -> Any:
@@ -295,7 +294,8 @@ class ObjectTable:
     def add(self, key: int, part: Any, group: PartGroup) -> None:
         """Register `part`. Call `mark_synced` once the parts that it refers to are in too."""
         self.forget([key])
-        self._entries[key] = self.groups[group][key] = _Entry(_hold(part), id(part), group)
+        held = part if isinstance(part, type) else weak_ref(part) or part  # a class stays for good
+        self._entries[key] = self.groups[group][key] = _Entry(held, id(part), group)
         self._keys[id(part)] = key
 
     def add_synced(self, parts: Mapping[int, Any], group: PartGroup) -> None:

@@ -139,17 +139,15 @@ def kind_of(value: Any) -> str:
 # %% ../../../nbs/api/pool/namespace/values.ipynb #cd2cbcec
 State = tuple[Any, dict[str, Any]]
 
-_FUNCTION_STATE = (
-    *("__name__", "__qualname__", "__module__", "__doc__"),
-    *("__defaults__", "__kwdefaults__", "__annotations__"),
-)
+_FUNCTION_LABELS = ("__name__", "__qualname__", "__module__", "__doc__")
+_FUNCTION_STATE = (*_FUNCTION_LABELS, "__defaults__", "__kwdefaults__", "__annotations__")
 
 
 def _slots(value: Any) -> list[str]:
     """The attributes that live outside `__dict__`."""
     if kind_of(value) == "tensor":
         return ["grad", *TENSOR_HOOKS] if value.is_leaf and value.requires_grad else []
-    names = []
+    names = ["default_factory"] if isinstance(value, defaultdict) else []
     for cls in type(value).__mro__:
         if "__slots__" in vars(cls):
             names += [n for n, v in vars(cls).items() if type(v) is MemberDescriptorType]
@@ -255,7 +253,7 @@ def _children(value: Any, kind: str) -> list[Any]:
         if isinstance(value, tuple | frozenset):
             return [*value, type(value)]
         if isinstance(value, partial):
-            return [value.func, *value.args, *value.keywords.values()]
+            return [value.func, *value.args, value.keywords]
         return [getattr(value, n, None) for n in ("__self__", "__func__", "func", "fget", "fset")]
     if kind in ("opaque", "bulk"):
         return [type(value)]
@@ -297,7 +295,7 @@ def walk(values: Iterable[Any], enter: Callable[[Any], bool] = lambda _: True) -
         if kind != "frozen":
             yield value
 
-# %% ../../../nbs/api/pool/namespace/values.ipynb #4b9ed466
+# %% ../../../nbs/api/pool/namespace/values.ipynb #6d8c82bc
 @dataclass(frozen=True)
 class ModelRef:
     """Where a module, parameter or optimizer is: a variable, perhaps an item, and attributes."""
@@ -323,9 +321,9 @@ class ModelRef:
                 "it on the ranks, in a %%distributed cell"
             ) from None
 
-
+# %% ../../../nbs/api/pool/namespace/values.ipynb #4b9ed466
 def _with_items(value: Any) -> list[tuple[str | int | None, Any]]:
-    """`value` under None, and the items of a short list, tuple or dict under their keys."""
+    """The items of a short list, tuple or dict with their keys, or else `value` with None."""
     if type(value) not in (list, tuple, dict) or len(value) > 100:
         return [(None, value)]
     pairs = value.items() if isinstance(value, dict) else enumerate(value)
@@ -349,20 +347,19 @@ def refs_by_name(namespace: dict[str, Any]) -> dict[str, dict[int, ModelRef]]:
     found = {n: refs_in(n, v) for n, v in list(namespace.items()) if not re.match("_|Out$", n)}
     return {name: refs for name, refs in found.items() if refs}
 
-
+# %% ../../../nbs/api/pool/namespace/values.ipynb #c8f3c880
 def optimizers_of(name: str, namespace: dict[str, Any]) -> set[str]:
     """The variables in `namespace` that hold an optimizer which trains the variable `name`."""
     refs = refs_in(name, namespace.get(name))
-
-    def trains_it(item: Any) -> bool:
-        if not is_a(item, "torch.optim", "Optimizer"):
-            return False
-        return any(id(p) in refs for group in item.param_groups for p in group["params"])
-
     if not refs:
         return set()
-    variables = list(namespace.items())
-    return {n for n, value in variables if any(trains_it(item) for _, item in _with_items(value))}
+    found = set()
+    for other, value in list(namespace.items()):
+        for _, item in _with_items(value):
+            groups = item.param_groups if is_a(item, "torch.optim", "Optimizer") else []
+            if any(id(p) in refs for group in groups for p in group["params"]):
+                found.add(other)
+    return found
 
 # %% ../../../nbs/api/pool/namespace/values.ipynb #d480cd8e
 def reduce_tensor(tensor: Any, to_rank: bool) -> tuple[Any, ...]:

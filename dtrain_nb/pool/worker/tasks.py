@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..namespace.process import Load, apply_environment, write_setting
 from ..namespace.tracking import Packed, PartGroup, ShardedValue, pack_for_kernel
-from ..namespace.variables import Diff, Update
+from ..namespace.variables import Diff, RankUpdate
 from dtrain_nb.pool.transport.messages import (
     EVENT,
     Cell,
@@ -116,15 +116,7 @@ def reload(
     rank: "Rank", loads: list[Load], mode: AutoreloadMode, origins: dict[str, tuple[str, str]]
 ) -> list[str]:
     """Load modules as the kernel has, and return notices for the user."""
-
-    def keep(load: Load) -> None:
-        defined = vars(sys.modules[load.module])
-        table = rank.variables.table
-        for name in load.keys.keys() & defined.keys():
-            table.add(load.keys[name], defined[name], PartGroup(f"<{load.module}>", 0))
-        table.mark_synced(load.keys.values())
-
-    return rank.imports.follow(loads, mode, origins, keep)
+    return rank.imports.follow(loads, mode, origins, rank.variables.table)
 
 
 def configure(rank: "Rank", name: str, entries: Packed) -> None:
@@ -138,7 +130,7 @@ def diff(rank: "Rank", keys: set[int], groups: set[PartGroup], names: set[str]) 
     return rank.variables.diff(keys, groups, names)
 
 
-def receive(rank: "Rank", update: Update) -> list[str]:
+def receive(rank: "Rank", update: RankUpdate) -> list[str]:
     """Apply the notebook's writes, and return notices for the user."""
     with rank.changing_variables():
         return rank.variables.receive(update)

@@ -62,6 +62,22 @@ EXACT = {
         "f(c)",
     ),
     "default argument": (["def f(k=1): return k", "D t = f", "f.__defaults__ = (2,)"], "t()"),
+    "default factory": (
+        [
+            "import collections; c = collections.defaultdict(int)",
+            "D t = [c]",
+            "c.default_factory = None",
+        ],
+        "t[0].default_factory",
+    ),
+    "keywords of a partial": (
+        [
+            "import functools; c = functools.partial(dict, lr=1)",
+            "D t = [c]",
+            "c.keywords['lr'] = 2",
+        ],
+        "t[0]()",
+    ),
     "slots": (
         [
             "class S:\n    __slots__ = ('a', 'b')",
