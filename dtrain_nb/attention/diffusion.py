@@ -158,10 +158,11 @@ class _BlockPatches:
 
     def remove(self) -> None:
         self.modules = []
-        while self.hooks:
-            self.hooks.pop().remove()
-        while self.wrappers:
-            self.wrappers.pop().undo()
+        for hook in self.hooks:
+            hook.remove()
+        for wrapper in self.wrappers:
+            wrapper.undo()
+        self.hooks, self.wrappers = [], []  # last, so that an interrupt loses no handle
 
     def _hook_cut(self, model: nn.Module, cut: Cut) -> None:
         for module in _find(model, cut.module):

@@ -89,7 +89,7 @@ def conditional_modules(model: nn.Module) -> set[nn.Module]:
 def labels_of(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """The unshifted labels of whole rows.
 
-    By default they are the ids, but for padding and the first token of each packed document.
+    By default they are the ids, except padding and the first token of each packed document.
     """
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
     labels = batch["labels" if "labels" in batch else "input_ids"].to(torch.long, copy=True)

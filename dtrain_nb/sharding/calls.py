@@ -61,10 +61,11 @@ def _require_trainable(model: nn.Module, groups: list[Any], ranks: int) -> None:
         for name, parameter in parameter_table(module).items():
             trains = parameter is not None and parameter.requires_grad and parameter.numel()
             if trains and parameter not in managed:
+                full_name = f"{path}.{name}" if path else name
                 raise ConfigError(
-                    f"{f'{path}.{name}'.lstrip('.')} is trainable but not sharded, so nothing "
-                    "would average its gradients. Add adapters and layers before fsdp_wrapper, "
-                    "or with load_sharded(lora=...), and keep ignored modules frozen."
+                    f"{full_name} is trainable but not sharded, so nothing would average its "
+                    "gradients. Add adapters and layers before fsdp_wrapper, or with "
+                    "load_sharded(lora=...), and keep ignored modules frozen."
                 )
 
 # %% ../../nbs/api/sharding/calls.ipynb #e098338c

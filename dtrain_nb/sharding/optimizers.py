@@ -6,7 +6,7 @@
 __all__ = ['REFUSED', 'NEED_FULL_TENSORS', 'require_supported', 'mark_replaced', 'watch_optimizers']
 
 # %% ../../nbs/api/sharding/optimizers.ipynb #43af1bf5
-import sys
+import inspect
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..runtime import optimizer_hooks
 from ..runtime.errors import ConfigError
-from ..runtime.internals.torch_state import handle_item
+from ..runtime.internals.torch_state import handle_item, step_without_hooks
 from ..runtime.tensors import is_split, local_part, shard_like, whole_tensor
 
 # %% ../../nbs/api/sharding/optimizers.ipynb #d25de7ef
@@ -115,7 +115,7 @@ def _step_on_full_tensors(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             loss = closure()
         new_kwargs["closure"] = lambda: loss
     stepped = [p for p in _parameters(optimizer) if p.grad is not None]
-    step = type(optimizer).step.__wrapped__  # type: ignore[attr-defined]  # without its hooks
+    step = step_without_hooks(optimizer)
     if step.__module__.startswith(("torch.", "transformers.")):
         batches = [[p] for p in stepped]
     else:  # any other step, such as a subclass's, may count its calls
@@ -141,7 +141,8 @@ def _check_optimizer(optimizer: Optimizer) -> None:
 
 # %% ../../nbs/api/sharding/optimizers.ipynb #0cc7f3c8
 def _in_optimizer_step() -> bool:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    stack = traceback.walk_stack(inspect.currentframe())
+    files = (frame.f_code.co_filename for frame, _ in stack)
     return any(file.endswith("torch/optim/optimizer.py") for file in files)
 
 

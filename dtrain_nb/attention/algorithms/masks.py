@@ -49,10 +49,9 @@ class RangeMask(NamedTuple):
     def counts(self) -> Array:
         """How many keys each query sees."""
         before = np.pad(self.keep.cumsum(1), ((0, 0), (1, 0)))  # the kept keys before each key
-        counts = np.take_along_axis(before, self.stop, 1) - np.take_along_axis(
-            before, self.first, 1
-        )
-        return np.asarray(counts).clip(0)
+        before_first = np.take_along_axis(before, self.first, 1)
+        before_stop = np.take_along_axis(before, self.stop, 1)
+        return np.asarray(before_stop - before_first).clip(0)
 
     def dense(self, device: torch.device) -> Tensor:
         """The mask as (batch, 1, queries, keys), with one query if all see the same."""

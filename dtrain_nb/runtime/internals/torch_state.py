@@ -8,7 +8,7 @@ __all__ = ['Convert', 'COMPILED_CHILD', 'CHECKPOINTED_CHILD', 'WEIGHT_NORM_CLASS
            'view_base', 'argument_names', 'parameter_table', 'swapped_parameters', 'wrap_conversions',
            'persistent_buffers', 'is_initialized', 'forward_hook_count', 'handle_item', 'is_in_place', 'function_modes',
            'outside_mode', 'discarding', 'is_discarding', 'pop_saved_tensor_hooks', 'divisors', 'foreach_norm',
-           'foreach_mul_', 'foreach_lerp_', 'any_non_finite', 'scaled_mm']
+           'foreach_mul_', 'foreach_lerp_', 'any_non_finite', 'scaled_mm', 'step_without_hooks']
 
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #12a79512
 import math
@@ -230,6 +230,12 @@ def any_non_finite(tensors: list[Tensor]) -> Tensor:
 def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
     """`(a_scale * a) @ (b_scale * b)` in `dtype`, for FP8 matrices. `b` must be column-major."""
     return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype)
+
+# %% ../../../nbs/api/runtime/internals/torch_state.ipynb #44d2e83b
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> Any:
+    """The unbound `step` of the optimizer's class, as that class defined it."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__
 
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #32b8b481
 SCHEDULER_PRIVATE_STATE = {"_step_count", "_last_lr", "_is_initial", "_get_lr_called_within_step"}

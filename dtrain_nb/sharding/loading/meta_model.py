@@ -10,7 +10,7 @@ __all__ = ['Settings', 'empty_parameters', 'replace_parameters', 'set_storage_dt
 import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -34,11 +34,9 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return vars(parameter).setdefault("meta_copy", empty)
 
 
-@contextmanager
-def empty_parameters() -> Iterator[None]:
-    """Modules that are built in this block get their parameters on the meta device."""
-    with register_module_parameter_registration_hook(_to_meta):
-        yield
+def empty_parameters() -> AbstractContextManager[Any]:
+    """A context in which new modules get their parameters on the meta device."""
+    return register_module_parameter_registration_hook(_to_meta)
 
 # %% ../../../nbs/api/sharding/loading/meta_model.ipynb #7ceb9aab
 def replace_parameters(

@@ -26,6 +26,7 @@ from torch import nn
 from ...models.weights import Lazies, LazyTensor, Read, concatenate, derive, from_published
 from ...runtime.errors import ConfigError
 from ...runtime.internals.diffusers_state import rename_deprecated_keys
+from ...runtime.internals.transformers_state import keys_to_ignore
 
 # %% ../../../nbs/api/sharding/loading/weights.ipynb #2dd44a5e
 @dataclass(frozen=True)
@@ -220,7 +221,7 @@ Found = dict[str, list[LazyTensor]]
 
 def _may_be(kind: str, model: nn.Module, name: str) -> bool:
     """Whether the model says that this tensor may be "missing", or "unexpected"."""
-    patterns = getattr(model, f"_keys_to_ignore_on_load_{kind}", None) or ()
+    patterns = keys_to_ignore(model, kind)
     computed = kind == "unexpected" and name.endswith(("rotary_emb.inv_freq", "position_ids"))
     return computed or any(re.search(pattern, name) for pattern in patterns)
 

@@ -288,12 +288,13 @@ class Estimator:
     def curve(self, config: FSDPConfig) -> Curve:
         """The simulated step, which takes seconds the first time."""
         if config not in self.curves:
-            job = replace(config, compile=False), self.request.world, self._batch
+            eager, world = replace(config, compile=False), self.request.world
             try:
-                self.curves[config] = simulate(self.shallow, self.repeats, *job)
+                curve = simulate(self.shallow, self.repeats, eager, world, self._batch)
             except IndexError:  # the model counts its blocks by its config
                 self.shallow, self.repeats = self.model, {}
-                self.curves[config] = simulate(self.model, {}, *job)
+                curve = simulate(self.model, {}, eager, world, self._batch)
+            self.curves[config] = curve
         return self.curves[config]
 
     def setting(self, config: FSDPConfig) -> Setting:
@@ -318,7 +319,14 @@ class Estimator:
 
     def fits(self, config: FSDPConfig) -> bool:
         """Whether one sample fits."""
-        return self.setting(config).largest_batch(USABLE * self.request.memory) > 0
+        request, given = self.request, self.request.config
+        budget = USABLE * request.memory
+        # Moving or shrinking the weights frees no activations, so this can spare a simulation.
+        plain = replace(config, cpu_offload=given.cpu_offload, quantize=given.quantize)
+        known = self.curves.get(plain)
+        if known and known.per_sample.max() / request.sequence_degree > budget:
+            return False
+        return self.setting(config).largest_batch(budget) > 0
 
     def allows(self, config: FSDPConfig) -> bool:
         """Whether the model can take `config`."""
@@ -350,23 +358,13 @@ def _with_savings(estimator: Estimator, config: FSDPConfig) -> list[FSDPConfig]:
 def _first_that_fits(
     estimator: Estimator, configs: list[FSDPConfig], modes: tuple[str, ...]
 ) -> list[FSDPConfig]:
-    """Those two modes of the first of `configs` that fits, if any does."""
-    request = estimator.request
+    """The fastest and the leanest mode of the first of `configs` that fits, if any does."""
     for config in configs:
-        leanest = replace(config, recompute=modes[-1])
-        if not estimator.fits(leanest):
-            continue
-        room = USABLE * request.memory - estimator.curve(leanest).weights
-        for mode in modes[:-1]:
-            # Only tiles change the activations. Without new ones, the modes that were simulated
-            # already show what can't fit.
-            known = estimator.curve(replace(request.config, recompute=mode))
-            too_large = known.per_sample.max() / request.sequence_degree > room
-            if too_large and config.tile_tokens == request.config.tile_tokens:
-                continue
-            if estimator.fits(replace(config, recompute=mode)):
-                return [replace(config, recompute=mode), leanest]
-        return [leanest]
+        in_each_mode = [replace(config, recompute=mode) for mode in modes]
+        leanest = in_each_mode[-1]
+        if estimator.fits(leanest):
+            fastest = next(each for each in in_each_mode if estimator.fits(each))
+            return [fastest, leanest]
     return []
 
 
@@ -488,7 +486,16 @@ def plan_memory(
         if isinstance(function, nn.Module) or not callable(function):
             raise ConfigError(f"{option} must be a function, not a {type(function).__name__}.")
     config = config_or_default(fsdp_config)
-    rest = lora, optimizer, sequence_degree, grad_accumulation
-    request = PlanRequest(build_model, build_batch, world_size, parse_memory(memory), config, *rest)
+    request = PlanRequest(
+        build_model,
+        build_batch,
+        world_size,
+        parse_memory(memory),
+        config,
+        lora,
+        optimizer,
+        sequence_degree,
+        grad_accumulation,
+    )
     fsdp_mesh(config, request.world)  # raises if the counts don't fit
     return _estimate_in_subprocess(request)
