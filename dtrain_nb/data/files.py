@@ -86,7 +86,7 @@ def check_encoding(encoding: str) -> None:
 
 # %% ../../nbs/api/data/files.ipynb #77f05d6a
 def _lines(blocks: Iterable[str]) -> Iterator[str]:
-    unfinished = []  # a line may span many blocks
+    unfinished: list[str] = []  # a line may span many blocks
     for block in blocks:
         *lines, rest = block.split("\n")
         for line in lines:
