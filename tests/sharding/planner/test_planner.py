@@ -14,8 +14,8 @@ from dtrain_nb.sharding.planner.planner import (
     USABLE,
     Estimator,
     MemoryPlan,
+    MemorySetting,
     PlanRequest,
-    Setting,
     estimate,
 )
 from dtrain_nb.sharding.planner.simulation import shorten, simulate
@@ -177,7 +177,7 @@ def test_a_language_models_logits_are_planned_in_chunks(pools):
 
 def test_a_plan_shows_itself_even_when_nothing_fits():
     config = FSDPConfig(block_types="<b>")
-    setting = Setting(config, np.array([[4.0, 4, 8, 2]]) * GIB)
+    setting = MemorySetting(config, np.array([[4.0, 4, 8, 2]]) * GIB)
     plan = MemoryPlan([setting], 8, 16 * GIB)
     assert plan.batch_size == 0 and "Nothing fits on 8 × 16 GiB" in repr(plan)
     with pytest.raises(ConfigError, match=r"needs devices of 20\.0 GiB"):
