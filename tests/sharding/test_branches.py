@@ -405,13 +405,27 @@ def test_a_number_from_one_shard_is_refused(pools):
         copied = fsdp_wrapper(tiny.build("llama"), FSDPConfig("NO_SHARD")).lm_head.weight
         assert weight.mean().full_tensor().item() == pytest.approx(expected)
         if init_distributed().rank == 0:  # neither the error nor the replica needs another rank
-            for value in weight.mean(), weight.norm(), weight.max(), weight.isnan().any():
+            for value in weight.mean(), weight.norm(), weight.max():
                 for read in torch.Tensor.item, float, bool:
                     with pytest.raises(ConfigError, match="full_tensor"):
                         read(value)
             assert copied.detach().mean().item() == pytest.approx(expected)
 
     pools(2).call(check)
+
+
+def test_a_nan_in_another_ranks_shard_is_never_missed(pools):
+    def check():
+        weight = fsdp_wrapper(tiny.build("llama")).lm_head.weight.detach()
+        if init_distributed().rank == 1:
+            weight.to_local()[0, 0] = torch.nan
+        try:
+            return bool(weight.isnan().any())  # torch 2.14 all-gathers for this
+        except ConfigError as error:
+            assert "full_tensor" in str(error)
+            return "refused"
+
+    assert pools(2).call(check) in ([True, True], ["refused", "refused"])
 
 
 def test_saving_one_ranks_shards_is_refused(pools):
