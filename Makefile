@@ -15,7 +15,7 @@ test: lint notebooks pytest  ## Every check
 
 # One file or two for each promise, each against one plain process or what the release stored.
 QUICK = tests/test_*.py tests/released tests/pool/namespace/test_one_process.py \
-	tests/sharding/test_parity.py tests/attention/integrations/test_causal_lm.py \
+	tests/sharding/test_parity.py tests/attention/test_language.py \
 	tests/checkpoint/test_resuming.py tests/training/test_same_curve.py
 
 quick: lint  ## Lint, types and the most telling tests

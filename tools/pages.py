@@ -14,7 +14,7 @@ HELD_BY_USERS = {
     "EMA": "training.ema",
     "Layout": "attention.layout",
     "Loader": "data.loader",
-    "MemoryPlan": "sharding.planner.plan",
+    "MemoryPlan": "sharding.planner.planner",
     "ParityReport": "training.parity",
     "Pool": "pool.pool",
     "SequenceParallel": "attention.parallel",
