@@ -14,8 +14,9 @@ from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from .namespace.modules import Load, ModulePath
 from .namespace.names import PREDEFINED, Names, is_user_name
-from .namespace.process import SETTINGS, Load, ModulePath, environment_changes
+from .namespace.process import SETTINGS, environment_changes
 from dtrain_nb.pool.namespace.tracking import (
     ObjectTable,
     PartGroup,

@@ -17,8 +17,9 @@ from importlib import import_module
 from itertools import count, islice
 from typing import Any
 
+from .modules import ModuleChanges, ModulePath
 from .names import Names, globals_read, is_user_name
-from .process import ModuleChanges, ModulePath, ProcessSettings
+from .process import ProcessSettings
 from dtrain_nb.pool.namespace.tracking import (
     MANY_PARTS,
     ObjectTable,

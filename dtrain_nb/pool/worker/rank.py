@@ -28,7 +28,7 @@ import torch
 from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel
 
-from ..namespace.process import Imports
+from ..namespace.modules import Imports
 from ..namespace.variables import RankVariables
 from ..recovery.repair import ProcessGroups, StepTracker
 from ..transport import wire

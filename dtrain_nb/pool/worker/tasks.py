@@ -16,7 +16,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..namespace.process import Load, apply_environment, write_setting
+from ..namespace.modules import Load
+from ..namespace.process import apply_environment, write_setting
 from ..namespace.tracking import Packed, PartGroup, ShardedValue, pack_for_kernel
 from ..namespace.variables import Diff, RankUpdate
 from dtrain_nb.pool.transport.messages import (
