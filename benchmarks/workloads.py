@@ -40,6 +40,13 @@ def qwen_image_batch(n, side=64, text=256):
     }
 
 
+def enable_checkpointing(model):
+    """Turn on a stock model's own checkpointing, under the name that its library has for it."""
+    names = "enable_gradient_checkpointing", "activation_checkpointing_enable"
+    name = next((name for name in names if hasattr(model, name)), "gradient_checkpointing_enable")
+    getattr(model, name)()
+
+
 def pixart_xl():
     from diffusers import PixArtTransformer2DModel
 

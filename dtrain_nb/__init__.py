@@ -29,6 +29,7 @@ _HOMES = {
     "export_pretrained": "checkpoint.export.pretrained",
     "flow_matching_loss": "training.objectives.diffusion",
     "fsdp_wrapper": "sharding.wrapper",
+    "gathered": "sharding.gathering",
     "global_mean": "training.accumulation",
     "init_distributed": "runtime.world",
     "is_distributed_training": "runtime.world",
@@ -66,6 +67,7 @@ __all__ = [
     "export_pretrained",
     "flow_matching_loss",
     "fsdp_wrapper",
+    "gathered",
     "global_mean",
     "init_distributed",
     "is_distributed_training",
@@ -94,6 +96,7 @@ if TYPE_CHECKING:
     from .runtime.errors import CheckpointError, ConfigError, DtrainError, RankError
     from .runtime.world import init_distributed, is_distributed_training
     from .sharding.config import FSDPConfig
+    from .sharding.gathering import gathered
     from .sharding.loading.loader import load_sharded
     from .sharding.planner.planner import plan_memory
     from .sharding.wrapper import fsdp_wrapper

@@ -28,7 +28,7 @@ CALLS = {
     "Checkpointer.steps": "",
     "FSDPConfig": "sharding_strategy backward_prefetch cpu_offload num_replicate num_shard "
     "mixed_precision_dtype use_device_mesh * recompute fp32_attention compile "
-    "block_types quantize fp8_matmul tile_tokens",
+    "block_types quantize fp8_matmul tile_tokens cache_modulation",
     "Pool": "num_processes device * devices share_devices nodes address",
     "Pool.run": "code * ranks background",
     "Pool.call": "function *",
@@ -66,6 +66,7 @@ CALLS = {
     "flow_matching_loss": "model batch * scheduler shift timesteps caption_dropout guidance "
     "noise_range pipeline",
     "fsdp_wrapper": "model fsdp_config ignored_modules",
+    "gathered": "model",
     "global_mean": "total count",
     "init_distributed": "device * timeout",
     "is_distributed_training": "",

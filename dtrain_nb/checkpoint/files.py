@@ -113,8 +113,11 @@ class Stager:
         done = {index for index in range(len(tensors)) if index not in later}
         with contextlib.ExitStack() as stack:
             if later and is_accelerator(device):
-                side = device_module(device).Stream(device)
-                stack.enter_context(device_module(device).stream(side))
+                module = device_module(device)
+                # A new thread is on GPU 0, and going back there would open a context on it.
+                module.set_device(device)
+                side = module.Stream(device)
+                stack.enter_context(module.stream(side))
                 stack.callback(side.synchronize)
             list(_pack(tensors, iter(self.buffers), skip=done))
 

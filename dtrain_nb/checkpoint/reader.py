@@ -229,6 +229,7 @@ class Reader:
             else:
                 self._copy(chunk, source, local[chunk_slices(target, lengths)])
             missing -= math.prod(lengths)
+        torch.autograd.graph.increment_version(tensor)  # torch hasn't seen these writes
         self.advance(local.nbytes)
         return tensor
 

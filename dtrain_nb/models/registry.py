@@ -17,6 +17,7 @@ from torch import nn
 from .diffusion import DiffusionFamily, is_pipeline
 from .family import Family
 from .wrappers import unwrap
+from ..runtime.devices import prepare_device
 from ..runtime.errors import ConfigError
 
 # %% ../../nbs/api/models/registry.ipynb #420504c7
@@ -56,6 +57,7 @@ def pipeline_family(pipeline: Any) -> DiffusionFamily:
 # %% ../../nbs/api/models/registry.ipynb #fc1ff293
 def adapt_to_device(model: nn.Module, device: torch.device) -> None:
     """Let the family of `model`, and of each model inside it, adapt it to `device`."""
+    prepare_device(device)  # a plain process may never have selected it
     for module in list(model.modules()):
         if module is model or hasattr(module, "config"):
             family_of(module).adapt_to(module, device)

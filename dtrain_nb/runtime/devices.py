@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['BACKENDS', 'accelerator_count', 'find_device_kind', 'device_module', 'is_accelerator', 'synchronize', 'lasting_fault',
-           'is_nvidia', 'supports_bf16', 'without_tf32', 'host_buffer', 'memory_in_use', 'memory_peak', 'memory_total',
-           'patch_npu_diffusers_get_1d_rotary_pos_embed', 'prepare_device']
+           'is_nvidia', 'supports_bf16', 'without_tf32', 'host_buffer', 'memory_in_use', 'memory_peak', 'memory_free',
+           'memory_total', 'patch_npu_diffusers_get_1d_rotary_pos_embed', 'prepare_device']
 
 # %% ../../nbs/api/runtime/devices.ipynb #356b87ea
 import functools
@@ -14,7 +14,7 @@ import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -23,6 +23,7 @@ import torch
 from .environment import VISIBLE_DEVICES, hccl_variables
 from .errors import ConfigError, check_choice
 from .internals.patches import Patch, applied_once, redirect
+from .sdpa import fit_attention_to_cuda
 
 # %% ../../nbs/api/runtime/devices.ipynb #e5557900
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
@@ -94,15 +95,27 @@ def supports_bf16(device: torch.device) -> bool:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Compute fp32 in full. cuDNN rounds convolutions to TF32, differently for each batch size."""
-    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
+    backends: Any = torch.backends
+    new = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    before = [switch.fp32_precision for switch in new]
+    # torch has old switches too, which set the new ones. Reading one raises if the two disagree,
+    # which they do only while the old one has its default.
+    convolutions, products = True, "highest"
+    with suppress(RuntimeError):
+        convolutions = backends.cudnn.allow_tf32
+    with suppress(RuntimeError):
+        products = torch.get_float32_matmul_precision()
     try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
+        backends.cudnn.allow_tf32 = False
+        torch.set_float32_matmul_precision("highest")
+        for switch in new:
+            switch.fp32_precision = "ieee"
         yield
     finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+        backends.cudnn.allow_tf32 = convolutions
+        torch.set_float32_matmul_precision(products)
+        for switch, precision in zip(new, before, strict=True):
+            switch.fp32_precision = precision
 
 # %% ../../nbs/api/runtime/devices.ipynb #be5634c9
 def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -123,6 +136,15 @@ def memory_peak(device: torch.device) -> int:
         return int(device_module(device).max_memory_allocated(device))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in KiB
+
+
+def memory_free(device: torch.device) -> int:
+    """Bytes that this process could still get on `device`."""
+    if not is_accelerator(device):
+        return psutil.virtual_memory().available
+    module = device_module(device)
+    cached = module.memory_reserved(device) - module.memory_allocated(device)
+    return int(module.mem_get_info(device)[0] + cached)
 
 
 def memory_total(device: torch.device) -> int:
@@ -169,7 +191,9 @@ def patch_npu_diffusers_get_1d_rotary_pos_embed() -> Patch:
 
 # %% ../../nbs/api/runtime/devices.ipynb #09c38eba
 def prepare_device(device: torch.device) -> None:
-    """Apply what an NPU needs. On any other device, and the second time, it does nothing."""
+    """Apply the patches that this kind of device needs. The second time it does nothing."""
+    if device.type == "cuda":
+        fit_attention_to_cuda()
     if device.type == "npu":
         os.environ.update(hccl_variables(in_pool=False))
         patch_npu_diffusers_get_1d_rotary_pos_embed()

@@ -57,13 +57,14 @@ _copies = WeakTensorKeyDictionary()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`, with no sync. Integers and booleans keep their copy for `on_host`."""
+    """`tensor` on `device`, with no sync. Integers, booleans and vectors keep their host copy."""
     if tensor.device.type != "cpu" or device.type == "cpu":
         return tensor.to(device)
     # A copy from pageable memory may wait for the stream.
     source = tensor.contiguous().pin_memory() if is_accelerator(device) else tensor
     moved = source.to(device, non_blocking=True)
-    if not (tensor.is_floating_point() or tensor.is_inference() or moved.is_inference()):
+    is_small = tensor.ndim <= 1 or not tensor.is_floating_point()  # such as masks and timesteps
+    if is_small and not (tensor.is_inference() or moved.is_inference() or tensor.requires_grad):
         _copies[moved] = tensor, (write_count(tensor), write_count(moved))
     return moved
 

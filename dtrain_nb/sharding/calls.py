@@ -32,6 +32,7 @@ from ..runtime.internals.patches import replace, wrap
 from dtrain_nb.runtime.internals.torch_state import (
     map_tensors,
     parameter_table,
+    submodules,
     tensors_in,
     view_base,
     wrap_conversions,
@@ -42,7 +43,9 @@ from ..runtime.world import World
 from . import precision
 from .compilation import as_in_training
 from .config import FSDPConfig, fsdp_mesh
+from .gathering import Gatherer, gathered
 from .gradients import Reducer
+from .modulation import ModulationCache
 from .offload import Streamer
 from .optimizers import watch_optimizers
 from .precision import HALF, Fp32Attention, cast_floats
@@ -51,19 +54,20 @@ from .precision import HALF, Fp32Attention, cast_floats
 def _require_trainable(model: nn.Module, groups: list[Any], ranks: int) -> None:
     """Refuse to train unsharded parameters, or batch norm on several ranks."""
     managed = fsdp_state.managed_parameters(groups)
-    for path, module in model.named_modules():
+    for module in submodules(model):
         if ranks > 1 and module.training and isinstance(module, precision.BATCH_NORMS):
+            path = next(path for path, other in model.named_modules() if other is module)
             raise ConfigError(
                 f"{path} is a batch norm in training mode, so results would depend on the number "
                 "of ranks. Call eval() on it, or use nn.SyncBatchNorm.convert_sync_batchnorm "
                 "before wrapping."
             )
-        for name, parameter in parameter_table(module).items():
+        for parameter in parameter_table(module).values():
             trains = parameter is not None and parameter.requires_grad and parameter.numel()
             if trains and parameter not in managed:
-                full_name = f"{path}.{name}" if path else name
+                name = next(name for name, p in model.named_parameters() if p is parameter)
                 raise ConfigError(
-                    f"{full_name} is trainable but not sharded, so nothing would average its "
+                    f"{name} is trainable but not sharded, so nothing would average its "
                     "gradients. Add adapters and layers before fsdp_wrapper, or with "
                     "load_sharded(lora=...), and keep ignored modules frozen."
                 )
@@ -181,10 +185,13 @@ class Boundary:
         world: World,
         attention: Fp32Attention | None,
         streamer: Streamer,
+        modulation: ModulationCache | None,
+        gatherer: Gatherer,
     ) -> None:
         self.model, self.config, self.dtype, self.world = model, config, dtype, world
         self.attention = attention
-        self.streamer = streamer
+        self.streamer, self.modulation, self.gatherer = streamer, modulation, gatherer
+        self.on_host = streamer.shards.union(modulation.weights if modulation else ())
         self.groups = fsdp_state.parameter_groups(model)
         self.dtypes_when_sharded = _trainable_dtypes(self.groups)
         self.casts = _Casts(model, dtype)
@@ -204,10 +211,10 @@ class Boundary:
         with precision.explain_operand_errors(self.dtype in HALF), self._fixing_operands():
             cast_args, cast_kwargs = self.casts.inputs(args, kwargs)
             output = forward(*cast_args, **cast_kwargs)
-        if not torch.is_grad_enabled():
-            self.reshard()
-        elif not fsdp_state.in_mid_pass(self.model):
-            fsdp_state.show_shards(self.groups)
+        if not fsdp_state.in_mid_pass(self.model):
+            self.gatherer.end_pass()
+            if not torch.is_grad_enabled() and not self.gatherer.is_holding:
+                self.reshard()
         if self.attention is not None and not self.attention.reached:
             raise ConfigError(precision.NEEDS_SDPA)
         return self.casts.output(map_tensors(_guard_root_output, output), args, kwargs)
@@ -223,6 +230,10 @@ class Boundary:
         self.reshard_stale()
         _require_same_weights(self.groups, self.dtypes_when_sharded)
         self.streamer.begin_pass()
+        if not fsdp_state.in_mid_pass(self.model):
+            if self.modulation:
+                self.modulation.begin_pass()
+            self.gatherer.begin_pass()
         if torch.is_grad_enabled():
             _require_trainable(self.model, self.groups, self.world.size)
             fsdp_state.notice_unfrozen(self.groups)
@@ -249,7 +260,10 @@ class Boundary:
 
     def reshard_stale(self) -> None:
         """Reshard weights that a forward left all-gathered, since their shards may change."""
-        if any(group.is_unsharded and fsdp_state.awaits_backward(group) for group in self.groups):
+        is_stale = (
+            group.is_unsharded and fsdp_state.awaits_backward(group) for group in self.groups
+        )
+        if any(is_stale) and not self.gatherer.is_holding:
             self.reshard()
 
     def reshard(self) -> None:
@@ -336,7 +350,7 @@ def _guard_cast(
         if not moves:
             return module
         convert = partial(Tensor.to, device=moves.pop())  # the move without the cast
-    return apply(lambda tensor: tensor if tensor in boundary.streamer.shards else convert(tensor))
+    return apply(lambda tensor: tensor if tensor in boundary.on_host else convert(tensor))
 
 # %% ../../nbs/api/sharding/calls.ipynb #8715aca8
 def _pickle_shard(tensor: DTensor) -> Any:
@@ -368,12 +382,14 @@ def _shard_generate(boundary: Boundary) -> None:
     if not inner.config.is_encoder_decoder:
         wrap_unfinished_check(inner, partial(_wait_for_peers, inner))
 
-    @torch.no_grad()
     def generate(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_generating = boundary.generating
         try:
             boundary.generating = True
-            return boundary(stock, *args, **kwargs)
+            with gathered(boundary.model) as is_whole:
+                if is_whole:  # no rank needs another's help
+                    kwargs.setdefault("synced_gpus", False)
+                return boundary(stock, *args, **kwargs)
         finally:
             boundary.generating = was_generating
 

@@ -92,6 +92,7 @@ class FSDPConfig:
     quantize: str | None = None  # store the blocks' frozen linear weights as int8, fp8 or nf4
     fp8_matmul: bool = False  # run the blocks' large products in FP8, frozen or trained
     tile_tokens: int | None = None  # MLPs work on this many tokens at a time, in both passes
+    cache_modulation: bool = False  # frozen layers that read only the timestep leave the device
 
     def __post_init__(self) -> None:
         normal: dict[str, Any] = {
@@ -113,7 +114,13 @@ class FSDPConfig:
                 normal[option] = whole_number(option, getattr(self, option), 1)
         for option, value in normal.items():
             object.__setattr__(self, option, value)
-        for option in ("use_device_mesh", "fp32_attention", "compile", "fp8_matmul"):
+        for option in (
+            "use_device_mesh",
+            "fp32_attention",
+            "compile",
+            "fp8_matmul",
+            "cache_modulation",
+        ):
             if not isinstance(getattr(self, option), bool):
                 raise ConfigError(f"{option}={getattr(self, option)!r} must be True or False.")
 
@@ -207,6 +214,7 @@ def find_blocks(model: nn.Module, config: FSDPConfig) -> list[nn.Module]:
         "quantize": config.quantize,
         "fp8_matmul": config.fp8_matmul,
         "tile_tokens": config.tile_tokens,
+        "cache_modulation": config.cache_modulation,
         "recompute": config.recompute != "none",
         'cpu_offload="frozen"': config.cpu_offload == "frozen",
     }

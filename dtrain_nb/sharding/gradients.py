@@ -21,6 +21,7 @@ from ..runtime.errors import ConfigError
 from ..runtime.internals import fsdp_state
 from ..runtime.mesh import Mesh
 from .config import FSDPConfig
+from .gathering import boundaries_in
 
 # %% ../../nbs/api/sharding/gradients.ipynb #ccfc1a0c
 def _all_reduce_max(values: list[int], device: torch.device) -> tuple[Tensor, Any]:
@@ -80,16 +81,18 @@ class Reducer:
     def _fill(self, group: Any) -> None:
         """Give zero gradients to the unused parameters of `group`, just before its reduction."""
         trains = {shard for shard in fsdp_state.shards_in([group]) if shard.requires_grad}
-        if not trains and group not in self.trained:
-            return
         reduce_scatters, all_reduces = fsdp_state.reductions(group)
         backward = fsdp_state.current_backward()
         if backward != self._backward:  # the first group of this pass
+            if not self.trained and not any(shard.requires_grad for shard in self.shards):
+                return
             self._backward = backward
             self._order += fsdp_state.forward_order(group)
             if reduce_scatters and all_reduces:
                 fsdp_state.after_backward(self._exchange_flags)
-        self._order.append(group)
+        self._order.append(group)  # a frozen block too, since backward all-gathers it
+        if not trains and group not in self.trained:
+            return
         trained = self.trained.setdefault(group, trains)
         if trains - trained and fsdp_state.awaits_all_reduce(group):
             raise ConfigError(
@@ -150,10 +153,8 @@ def keeps_whole_gradients(config: FSDPConfig, shards: int, weights: Iterable[nn.
 
 # %% ../../nbs/api/sharding/gradients.ipynb #f4bc06e3
 def _reducers(module: nn.Module) -> list[Reducer]:
-    if "_boundary" not in vars(module):
-        return [reducer for child in module.children() for reducer in _reducers(child)]
-    reducer = vars(module)["_boundary"].reducer
-    return [reducer] if reducer else []  # one rank has nothing to reduce
+    found = (boundary.reducer for boundary in boundaries_in(module))
+    return [reducer for reducer in found if reducer]  # one rank has nothing to reduce
 
 
 @contextmanager

@@ -142,13 +142,10 @@ def _common_dtype(func: Any, operands: list[Tensor]) -> torch.dtype | None:
     if len(set(dtypes)) < 2 or torch.is_autocast_enabled(operands[0].device.type):
         return None
     if func is F.scaled_dot_product_attention and len(set(dtypes[:3])) == 1:
-        return None  # it takes a mask in fp32
+        return None  # a CPU takes an fp32 mask, and on CUDA `runtime.sdpa` casts it
     if func in _LAYERS:
         return dtypes[1]  # the weight's
-    widest = reduce(torch.promote_types, dtypes)
-    if func in _NORMS and dtypes[0] != widest:
-        return None  # they take a narrow input with wide weights
-    return widest
+    return reduce(torch.promote_types, dtypes)
 
 # %% ../../nbs/api/sharding/precision.ipynb #6e5ec3ad
 _REDUCTIONS = {"sum", "mean", "norm", "linalg_norm", "linalg_vector_norm", "std", "var"}
@@ -201,6 +198,8 @@ class MixedOperands(TorchFunctionMode):
             if dtype is not None:
                 self.has_cast = True
                 args, kwargs = cast_floats((args, kwargs), dtype)
+                if func in _NORMS and floats[0].dtype != dtype:  # CUDA refuses a narrow input
+                    return func(*args, **kwargs).to(floats[0].dtype)
         return func(*args, **kwargs)
 
 # %% ../../nbs/api/sharding/precision.ipynb #aead244c

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from functools import partial
+from itertools import chain
 from logging import Logger
+from operator import is_
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -114,18 +116,35 @@ class _BlockState:
         self.attributes: list[tuple[Any, dict[str, Any]]] = []  # each owner with its copies
         self.large: list[tuple[Tensor, int, Tensor]] = []  # live tensor, write count and copy
         self._copies: dict[int, Any] = {}  # by id, so that what was shared stays shared
+        self._has_tensors = False
+        self._containers: list[Any] = []  # the live dicts, lists and sets that were copied
+        self._views: list[Iterable[Any]] = []  # of the items of those that have any
+        self.tables: list[dict[str, nn.Parameter | None]] = []
         for module in modules:
             # A large buffer is copied until it is known that the forward doesn't write to it.
             for buffer in module.buffers(recurse=False):
                 self._copies.setdefault(id(buffer), self._tensor(buffer, clone=True))
             table = parameter_table(module)
             self._copies[id(table)] = table
+            if table:
+                self.tables.append(table)
             self._add(module, _DEPTH)
+        self._sizes = list(map(len, self._containers))
+        self._items = list(chain.from_iterable(self._views))
+
+    def is_current(self) -> bool:
+        """Whether the modules are known to be as they were when they were copied."""
+        if self._has_tensors or list(map(len, self._containers)) != self._sizes:
+            return False
+        return all(map(is_, chain.from_iterable(self._views), self._items))
 
     def _add(self, owner: Any, depth: int) -> None:
+        self._containers.append(vars(owner))
+        self._views.append(vars(owner).values())
         self.attributes.append((owner, {k: self._copy(v, depth) for k, v in vars(owner).items()}))
 
     def _tensor(self, tensor: Tensor, clone: bool) -> Tensor:
+        self._has_tensors = True
         # Detached, or each step's copy would keep the graph of the step before.
         saved = tensor.detach().requires_grad_(tensor.requires_grad)
         if clone:
@@ -143,6 +162,9 @@ class _BlockState:
         self._copies[id(value)] = value  # entered first, since it may contain itself
         if kind in (dict, OrderedDict, list, set):
             saved = self._copies[id(value)] = value.copy()
+            self._containers.append(value)
+            if value:
+                self._views += [value, value.values()] if isinstance(value, dict) else [value]
             if kind is not set and 0 < len(value) <= _LONG:
                 items = enumerate(value) if kind is list else value.items()
                 for key, item in items:
@@ -156,6 +178,10 @@ class _BlockState:
         return self._copies[id(value)]
 
 # %% ../../nbs/api/sharding/recompute.ipynb #e02218fb
+def _parameters(state: _BlockState) -> list[nn.Parameter]:
+    return [p for table in state.tables for p in table.values() if p is not None]
+
+
 def _set_attributes(attributes: dict[str, Any], state: dict[str, Any]) -> None:
     attributes.update(state)
     for name in attributes.keys() - state.keys():
@@ -163,52 +189,65 @@ def _set_attributes(attributes: dict[str, Any], state: dict[str, Any]) -> None:
 
 
 class Replay:
-    """Calls `forward`. Every later call sees `block` as it is now, and changes nothing in it."""
+    """Calls `forward`. Every later call sees `block` as the first did, and changes nothing in it.
 
-    def __init__(self, block: nn.Module, forward: Callable[..., Any]) -> None:
-        self.forward = forward
-        self.called = False
-        modules = list(block.modules())
-        state = _BlockState(modules)
-        self.attributes, self.large = state.attributes, state.large
-        self.tables = [parameter_table(module) for module in modules]
-        self.trains = [parameter.requires_grad for parameter in self._parameters()]
+    `known` has the last state of each block whose forward changed nothing.
+    """
+
+    state: _BlockState | None = None  # from the first call that isn't compiled
+    is_pure = False  # whether that call changed nothing
+
+    def __init__(
+        self,
+        block: nn.Module,
+        forward: Callable[..., Any],
+        known: dict[nn.Module, _BlockState] | None = None,
+    ) -> None:
+        self.block, self.forward = block, forward
+        self.known = {} if known is None else known
         self.modes = [mode for mode in function_modes() if isinstance(mode, MixedOperands)]
-
-    def _parameters(self) -> list[nn.Parameter]:
-        return [p for table in self.tables for p in table.values() if p is not None]
-
-    def after_forward(self) -> None:
-        """Keep the copies of the large buffers that were written to, and watch the others."""
-        watched = []
-        for live, writes, saved in self.large:
-            if write_count(live) == writes or live.is_set_to(saved):
-                saved.data = live  # frees the copy
-                watched.append((live, writes, saved))
-        self.large = watched
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """The block's forward. Compiled, it is traced once, with the state of that moment."""
         if torch.compiler.is_compiling():
             return self.forward(*args, **kwargs)
-        if not self.called:
-            self.called = True
+        if self.state is None:
+            state = self.known.pop(self.block, None)
+            if state is None or not state.is_current():
+                state = _BlockState(self.block.modules())
+            self.state = state
+            self.trains = [parameter.requires_grad for parameter in _parameters(state)]
             return self.forward(*args, **kwargs)
-        if any(write_count(live) != writes for live, writes, _ in self.large):
+        if any(write_count(live) != writes for live, writes, _ in self.state.large):
             raise ConfigError(
                 "A large tensor of a block has changed since its forward pass began, so the "
                 "block can't be recomputed. Change it after backward, or use recompute='none'."
             )
-        with self._restored():
+        with self._restored(self.state):
             return self.forward(*args, **kwargs)
 
+    def after_forward(self) -> None:
+        """Keep the copies of the large buffers that were written to, and watch the others."""
+        if self.state is None:
+            return
+        watched = []
+        for live, writes, saved in self.state.large:
+            if write_count(live) == writes or live.is_set_to(saved):
+                saved.data = live  # frees the copy
+                watched.append((live, writes, saved))
+        self.state.large = watched
+        self.is_pure = self.state.is_current()
+        if self.is_pure:
+            self.known[self.block] = self.state
+
     @contextmanager
-    def _restored(self) -> Iterator[None]:
+    def _restored(self, state: _BlockState) -> Iterator[None]:
         with ExitStack() as undo:
-            for owner, copies in self.attributes:
-                undo.callback(_set_attributes, vars(owner), dict(vars(owner)))
-                _set_attributes(vars(owner), copies)
-            for parameter, trains in zip(self._parameters(), self.trains, strict=True):
+            if not (self.is_pure and state.is_current()):
+                for owner, copies in state.attributes:
+                    undo.callback(_set_attributes, vars(owner), dict(vars(owner)))
+                    _set_attributes(vars(owner), copies)
+            for parameter, trains in zip(_parameters(state), self.trains, strict=True):
                 if parameter.requires_grad != trains:
                     undo.callback(parameter.requires_grad_, not trains)
                     parameter.requires_grad_(trains)
@@ -221,6 +260,7 @@ def _block_forward(
     block: nn.Module,
     mode: str,
     call: Callable[..., Any],  # `checkpointed`, or its compiled copy
+    known: dict[nn.Module, _BlockState],
     forward: Callable[..., Any],
     /,
     *args: Any,
@@ -235,7 +275,7 @@ def _block_forward(
             f"recompute={mode!r} runs each block twice, which would fill its key-value cache "
             "twice. Train with use_cache=False, and generate under torch.no_grad()."
         )
-    replay = Replay(block, forward)
+    replay = Replay(block, forward, known)
     run = partial(call, mode, replay.run)
     if mode == "offload" and not is_discarding():
         run = partial(offloaded, run)
@@ -253,7 +293,7 @@ def replace_forwards(blocks: list[nn.Module], config: FSDPConfig) -> None:
         kind = type(block)
         if kind not in calls:
             calls[kind] = Compiled(checkpointed, kind.__name__) if config.compile else checkpointed
-        wrap(block, "forward", partial(_block_forward, block, config.recompute, calls[kind]))
+        wrap(block, "forward", partial(_block_forward, block, config.recompute, calls[kind], {}))
         vars(block)["_recomputed_or_compiled"] = True
 
 

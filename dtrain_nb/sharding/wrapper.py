@@ -32,6 +32,8 @@ from ..runtime.world import World, init_distributed
 from . import precision, quantization, recompute
 from .calls import Boundary, guard_outputs, install
 from .config import FSDPConfig, config_or_default, find_blocks, fsdp_mesh
+from .gathering import Gatherer, root_adapters
+from .modulation import ModulationCache, modulation_weights
 from .offload import Streamer, frozen_weights
 from .optimizers import mark_replaced
 from .tiling import find_mlps, tile_mlps
@@ -137,10 +139,11 @@ def _shard_unit(
     config: FSDPConfig,
     world: World,
     upcast: dict[nn.Parameter, torch.dtype],
+    left_out: Collection[nn.Parameter],
     **options: Any,
 ) -> None:
-    whole = [p for p in unit.parameters() if not isinstance(p, DTensor)]
-    parameters = [p for p in whole if p not in options["ignored_params"]]
+    others = {p for p in unit.parameters() if isinstance(p, DTensor) or p in left_out}
+    parameters = [p for p in unit.parameters() if p not in others]
     _broadcast_from_rank_zero(parameters, world)
     for parameter in parameters:
         parameter.grad = None
@@ -148,7 +151,7 @@ def _shard_unit(
         parameter.data = parameter.data.to(upcast.pop(parameter, parameter.dtype))
     unit.register_forward_hook(guard_outputs)
     with fsdp_state.IntegersStayFrozen():
-        fsdp.fully_shard(unit, **options)
+        fsdp.fully_shard(unit, ignored_params=others, **options)
     mark_replaced(parameters)
     if config.backward_prefetch != "BACKWARD_PRE":
         unit.set_modules_to_backward_prefetch([unit])  # naming itself turns prefetching off
@@ -179,13 +182,29 @@ def shard_unchecked(
         precision.cast_at_layers(model.modules())
     precision.cast_around_ignored(model, ignored, dtype)
 
+    modulation = None
+    if config.cache_modulation:
+        modulation = ModulationCache(model, blocks)
+        for weight in modulation.weights:
+            _broadcast_from_rank_zero([weight], world)
+            if not weight.is_meta:
+                weight.data = weight.data.cpu()
+
     # Shard one unit at a time. A streamed one leaves the device before the next arrives.
     _broadcast_from_rank_zero([*ignored, *model.buffers()], world)
-    units = _units(model, blocks, ignored)
+    unsharded = {*ignored, *modulation_weights(model, config)}
+    adapters = root_adapters(blocks)
+    units = _units(model, blocks, unsharded | adapters)
+    in_units = {p for unit in units for p in unit.parameters() if p not in adapters}
+    root_options = dict(options)
+    if adapters:
+        root_options["reshard_after_forward"] = False  # backward needs them from its start
+    _shard_unit(model, config, world, upcast, unsharded | in_units, **root_options)
+    del in_units  # which would keep the whole weights alive
     streamed = [unit for unit in units if config.cpu_offload == "frozen" and frozen_weights(unit)]
     streamer = Streamer(len(streamed), world.device)
-    for unit in (*units, model):
-        _shard_unit(unit, config, world, upcast, ignored_params=set(ignored), **options)
+    for unit in units:
+        _shard_unit(unit, config, world, upcast, unsharded, **options)
         if unit in streamed:
             streamer.add(unit)
 
@@ -195,7 +214,8 @@ def shard_unchecked(
     fsdp_state.leave_uncast(groups, {*map(model.get_parameter, uncast), *integers})
     if fsdp_mesh(config, world).shards == 1 and config.cpu_offload is not True:
         fsdp_state.use_frozen_in_place(groups, skip=streamer.shards)
-    boundary = Boundary(model, config, dtype, world, attention, streamer)
+    gatherer = Gatherer(model, units, bool(adapters), world)
+    boundary = Boundary(model, config, dtype, world, attention, streamer, modulation, gatherer)
     install(boundary)
     return boundary
 
@@ -238,6 +258,7 @@ def require_options(
 ) -> None:
     """Refuse the options for memory and speed that don't apply. This changes nothing."""
     blocks = find_blocks(model, config)
+    modulation_weights(model, config)  # raises if they can't be cached
     quantization.require_quantizable(model, config, ignored)
     if config.fp8_matmul:
         quantization.require_fp8(device)

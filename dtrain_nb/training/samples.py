@@ -37,6 +37,7 @@ from ..runtime.internals.torch_state import map_tensors
 from ..runtime.mesh import Mesh, current_mesh
 from ..runtime.rng import preserve_rng_state
 from ..runtime.world import current_world, launched_world
+from ..sharding.gathering import gathered
 from .modules import Model, evaluating, modules_of
 from .trainer import Trainer
 
@@ -187,6 +188,8 @@ def _ready_to_sample(parts: Arguments, trainer: Trainer) -> Iterator[None]:
         for ema in filter(None, emas):
             stack.enter_context(ema.applied())
         stack.enter_context(evaluating(models))
+        for model in models.values():
+            stack.enter_context(gathered(model))
         for model in whole:
             stack.enter_context(model.register_forward_pre_hook(_cast_inputs, with_kwargs=True))
         if "vae" in models:

@@ -203,6 +203,12 @@ def _worth_a_plan(x: Operands) -> bool:
     return shape in _planned
 
 
+def _torch_prefers_cudnn(device: torch.device) -> bool:
+    # Before 9.15.1 it faults on lengths that aren't multiples of 128 (pytorch 169849).
+    is_recent = (torch.backends.cudnn.version() or 0) > 91500
+    return is_recent and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def cuda_kernel(x: Operands) -> Kernel:
     """The fastest kernel that can run this block, forward and backward."""
     cuda = torch.backends.cuda
@@ -211,7 +217,8 @@ def cuda_kernel(x: Operands) -> Kernel:
         q, k = (t.new_empty(t.shape).requires_grad_() for t in (x.q, x.k))
         if x.visible is None:
             params = cuda.SDPAParams(q, k, k, None, 0.0, x.causal, q.shape[1] != k.shape[1])
-            if q.shape[3] <= 128 and cuda.can_use_cudnn_attention(params) and _worth_a_plan(x):
+            can_use_cudnn = q.shape[3] <= 128 and cuda.can_use_cudnn_attention(params)
+            if can_use_cudnn and _torch_prefers_cudnn(q.device) and _worth_a_plan(x):
                 return Cudnn()
             if cuda.can_use_flash_attention(params):
                 return Flash()

@@ -28,8 +28,8 @@ from dtrain_nb.models.diffusion import (
     standardized,
     unpack_target,
 )
-from ..family import Cut, SplitPlan
-from ..wrappers import unwrap
+from ..family import Cut, Modulation, SplitPlan
+from ..wrappers import config_of, unwrap
 from ...runtime.internals.patches import Patch, applied_once, redirect, wrap
 from ...runtime.tensors import on_host
 
@@ -61,6 +61,10 @@ def _captions(conditions: Tensors) -> tuple[torch.Tensor, torch.Tensor | None]:
     return embeds, mask
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #1ed47247
+def _with_zeros(timesteps: torch.Tensor) -> torch.Tensor:
+    return torch.cat([timesteps, torch.zeros_like(timesteps)])
+
+
 class QwenImage(DiffusionFamily):
     """The Qwen-Image transformer."""
 
@@ -85,6 +89,15 @@ class QwenImage(DiffusionFamily):
         streams=("text", "image"),
         text_mask="encoder_hidden_states_mask",
     )
+
+    def modulation(self, model: nn.Module) -> Modulation | None:
+        config = config_of(model)
+        if config.get("use_additional_t_cond"):  # the embedding reads a second input
+            return None
+        names = "time_text_embed", "temb", ("img_mod", "txt_mod")
+        if config.get("zero_cond_t"):  # the source images get a timestep of 0
+            return Modulation(*names, timesteps=_with_zeros)
+        return Modulation(*names)
 
     def use_real_rotary(self, model: nn.Module) -> None:
         use_real_qwen_rotary(unwrap(model))

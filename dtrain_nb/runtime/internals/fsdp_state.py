@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['parameter_groups', 'shards_in', 'managed_parameters', 'is_managed', 'compute_dtypes', 'notice_unfrozen',
            'current_backward', 'awaits_backward', 'in_mid_pass', 'leave_uncast', 'holds_integers', 'IntegersStayFrozen',
-           'show_shards', 'show_copies_when_needed', 'replaced_parameter', 'before_reduction', 'reduce_in_order',
-           'fill_unused', 'forward_order', 'after_backward', 'reductions', 'set_reductions', 'awaits_all_reduce',
-           'empty_backward', 'drop_gradients', 'flat_shards', 'store_in', 'around_all_gather', 'reading_from',
-           'use_frozen_in_place', 'in_forward', 'in_backward', 'gradient_counts', 'clear_gradients', 'reset_step']
+           'show', 'show_shards', 'show_copies_when_needed', 'replaced_parameter', 'before_reduction',
+           'reduce_in_order', 'fill_unused', 'forward_order', 'after_backward', 'reductions', 'set_reductions',
+           'awaits_all_reduce', 'empty_backward', 'drop_gradients', 'flat_shards', 'store_in', 'around_all_gather',
+           'reading_from', 'use_frozen_in_place', 'own_group', 'is_frozen_in_place', 'skip_hooks', 'follow_gathering',
+           'backward_hook', 'missing_bytes', 'gather_all', 'stay_after_forward', 'in_forward', 'in_backward',
+           'gradient_counts', 'clear_gradients', 'reset_step']
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9be0f251
 import sys
@@ -21,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .patches import wrap
+from .patches import Patch, replace, wrap
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9c1be1f1
 def _states(model: nn.Module | None) -> list[Any]:
@@ -133,12 +135,16 @@ class IntegersStayFrozen(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #3906e7df
+def show(groups: Collection[Any], copies: bool) -> None:
+    """Put the all-gathered `copies` of `groups` on their modules, or else their shards."""
+    for group in groups:
+        for entry in group.fsdp_params:
+            entry._setattr_on_modules(entry._unsharded_param if copies else entry.sharded_param)
+
+
 def show_shards(groups: list[Any]) -> None:
     """Put the shards back on the modules of those `groups` that stay gathered for a backward."""
-    for group in groups:
-        if group.is_unsharded and awaits_backward(group):
-            for entry in group.fsdp_params:
-                entry._setattr_on_modules(entry.sharded_param)
+    show([group for group in groups if group.is_unsharded and awaits_backward(group)], copies=False)
 
 
 def show_copies_when_needed(group: Any) -> None:
@@ -324,6 +330,83 @@ def use_frozen_in_place(groups: list[Any], skip: Collection[nn.Parameter] = ()) 
         if entry.sharded_param not in skip:
             wrap(entry, "reset_sharded_param", partial(_follow_shard, entry))
             wrap(entry, "init_all_gather_outputs", partial(_gather_in_place, entry))
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #5b6f1bf7
+def own_group(module: Any) -> Any:
+    """The group of the sharded `module` itself, or None if only its parts have parameters."""
+    return next(iter(_groups_of(module._get_fsdp_state())), None)
+
+
+def is_frozen_in_place(group: Any) -> bool:
+    """Whether all of `group` is frozen, and has been its own all-gathered copy."""
+    for entry in group.fsdp_params:
+        in_place = "free_unsharded_param" in vars(entry)
+        if not in_place or entry.sharded_param.requires_grad:
+            return False
+        if entry._unsharded_param.requires_grad:  # it has trained until now
+            return False
+    return True
+
+
+def skip_hooks(block: Any, when: Callable[[], bool]) -> None:
+    """Leave out FSDP's work for the sharded `block` whenever `when()` is true."""
+    state, group = block._get_fsdp_state(), own_group(block)
+
+    def hook(stock: Callable[..., Any], *args: Any) -> Any:
+        return None if when() else stock(*args)
+
+    def post_backward(stock: Callable[..., None], *args: Any) -> None:
+        if awaits_backward(group) or group.is_unsharded or not is_frozen_in_place(group):
+            stock(*args)
+
+    for hooks, handle in (
+        (block._forward_pre_hooks, state._pre_forward_hook_handle),
+        (block._forward_hooks, state._post_forward_hook_handle),
+    ):
+        hooks[handle.id] = partial(hook, hooks[handle.id])
+    wrap(group, "post_backward", post_backward)
+
+
+def follow_gathering(group: Any, callback: Callable[[bool], None]) -> None:
+    """Call `callback(True)` when `group` has shown its copies, and `callback(False)` for shards."""
+
+    def run(copies: bool, stock: Callable[[], None]) -> None:
+        stock()
+        callback(copies)
+
+    wrap(group, "wait_for_unshard", partial(run, True))
+    wrap(group, "_to_sharded", partial(run, False))
+
+
+def backward_hook(model: Any) -> Callable[[Tensor], Tensor]:
+    """The hook by which a tensor's gradient begins the backward of the sharded `model`."""
+    hook: Callable[[Tensor], Tensor] = model._get_fsdp_state()._pre_backward
+    return hook
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #e60c1fce
+def missing_bytes(group: Any) -> int:
+    """The device memory that all-gathering `group` would take."""
+    total = 0
+    for entry in group.fsdp_params:
+        shard = entry.sharded_param
+        if "free_unsharded_param" not in vars(entry):
+            is_cast = shard.is_floating_point() and type(entry) is not _uncast_class()
+            dtype = entry.mp_policy.param_dtype if is_cast else shard.dtype
+            total += shard.numel() * dtype.itemsize
+    return total
+
+
+def gather_all(model: Any) -> None:
+    """All-gather every group of the sharded `model` that isn't yet. A collective."""
+    model._get_fsdp_state()._lazy_init()
+    for group in parameter_groups(model):
+        group.unshard()
+        group.wait_for_unshard()
+
+
+def stay_after_forward(group: Any) -> Patch:
+    """Until the patch is undone, a forward leaves `group` all-gathered."""
+    return replace(group, "post_forward_mesh_info", None)
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #b41b739d
 def _started(model: nn.Module | None) -> list[Any]:

@@ -4,14 +4,17 @@
 
 # %% auto #0
 __all__ = ['aten', 'cpu_flash_forward', 'cpu_flash_backward', 'cudnn_forward', 'cudnn_backward', 'flash_forward',
-           'flash_backward', 'efficient_forward', 'efficient_backward', 'varlen_forward', 'varlen_backward']
+           'flash_backward', 'efficient_forward', 'efficient_backward', 'varlen_forward', 'varlen_backward',
+           'stock_sdpa', 'replace_sdpa']
 
 # %% ../../../nbs/api/runtime/internals/torch_attention.ipynb #e3e5b0ee
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .patches import Patch
 
 aten = torch.ops.aten
 
@@ -88,3 +91,17 @@ def varlen_forward(inputs: Sequence[Tensor], **options: Any) -> Any:
 def varlen_backward(tensors: Sequence[Tensor], **options: Any) -> Any:
     rng_state, unused = _flash_rng(tensors[1])
     return aten._flash_attention_backward(*tensors, rng_state=rng_state, unused=unused, **options)
+
+# %% ../../../nbs/api/runtime/internals/torch_attention.ipynb #9dc9ff01
+def stock_sdpa(*args: Any, **kwargs: Any) -> Tensor:
+    """torch's own `scaled_dot_product_attention`, whatever has replaced it."""
+    output: Tensor = aten.scaled_dot_product_attention.default.decompose(*args, **kwargs)
+    return output
+
+
+def replace_sdpa(backend: str, function: Callable[..., Tensor]) -> Patch:
+    """Send attention on "CPU" or "CUDA" tensors to `function`, with its arguments by position."""
+    library = torch.library.Library("aten", "IMPL")
+    for key in f"Autograd{backend}", backend:  # inference mode skips the first
+        library.impl("scaled_dot_product_attention", torch._disable_dynamo(function), key)
+    return Patch(library._destroy)

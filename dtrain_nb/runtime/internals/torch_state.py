@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Convert', 'COMPILED_CHILD', 'CHECKPOINTED_CHILD', 'WEIGHT_NORM_CLASS', 'SCHEDULER_PRIVATE_STATE', 'INNER_SCHEDULERS',
            'dtensor_shard', 'write_count', 'dtensor_from_rows', 'shard_offset', 'map_tensors', 'tensors_in',
-           'view_base', 'argument_names', 'parameter_table', 'swapped_parameters', 'wrap_conversions',
+           'view_base', 'argument_names', 'parameter_table', 'submodules', 'swapped_parameters', 'wrap_conversions',
            'persistent_buffers', 'is_initialized', 'forward_hook_count', 'handle_item', 'is_in_place', 'function_modes',
            'outside_mode', 'discarding', 'is_discarding', 'pop_saved_tensor_hooks', 'divisors', 'foreach_norm',
            'foreach_mul_', 'foreach_lerp_', 'any_non_finite', 'scaled_mm', 'step_without_hooks']
@@ -53,6 +53,8 @@ def shard_offset(tensor: DTensor) -> tuple[int, ...]:
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #e317a4c9
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nest: Any) -> Any:
     """`nest` with `function` applied to its tensors; the same object if none changed."""
+    if isinstance(nest, torch.Tensor):
+        return function(nest)
     old, structure = pytree.tree_flatten(nest)
     new = [function(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in old]
     same = all(before is after for before, after in zip(old, new, strict=True))
@@ -78,6 +80,15 @@ def argument_names(operator: Any) -> list[str]:
 def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The live dict in which `module` keeps its own parameters."""
     return module._parameters
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """Like `module.modules()`, in another order and with repeats, but five times as fast."""
+    found = [module]
+    for each in found:
+        if each._modules:
+            found += [child for child in each._modules.values() if child is not None]
+    return found
 
 
 def swapped_parameters(module: nn.Module, tensors: dict[str, Tensor]) -> Any:

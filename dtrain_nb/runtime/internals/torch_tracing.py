@@ -7,7 +7,6 @@ __all__ = ['aten', 'strict_compiler', 'is_graph_break', 'is_recompile_limit', 'f
            'init_fake_process_group', 'watching_storages', 'FlopCounter']
 
 # %% ../../../nbs/api/runtime/internals/torch_tracing.ipynb #ad85bdc0
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -143,27 +142,25 @@ def watching_storages(see: Callable[[torch.UntypedStorage], object]) -> Iterator
         yield
 
 # %% ../../../nbs/api/runtime/internals/torch_tracing.ipynb #709ee766
-_EQUIVALENTS = {
-    aten.addmm_: aten.addmm,
-    aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: (
-        aten._scaled_dot_product_flash_attention_backward
-    ),
-}
+def _attention_flops(name: str, args: Any) -> float:
+    is_backward = name.endswith("backward")
+    q, k, v = args[1:4] if is_backward else args[:3]
+    forward = 2.0 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+    return 2 * forward if is_backward else forward
 
 
 def _flops(operator: Any, args: Any, kwargs: Any, out: Any) -> float:
-    operator = _EQUIVALENTS.get(operator, operator)
+    if operator.__name__.startswith("_scaled_dot_product_"):
+        return _attention_flops(operator.__name__, args)
+    if operator is aten.addmm_:
+        operator = aten.addmm
     if operator is aten._grouped_mm:  # each row meets one expert
         return float(2 * args[0].numel() * args[1].shape[-1])
     if operator not in flop_registry:
         return 0
     if operator is aten.addmm:  # the formula takes no out_dtype
         args = [arg for arg in args if not isinstance(arg, torch.dtype)]
-    flops = float(flop_registry[operator](*args, **kwargs, out_val=out))
-    if re.search("att.*backward", operator.__name__):
-        return flops * 0.8  # one of its five matmuls recomputes the attention scores
-    return flops
+    return float(flop_registry[operator](*args, **kwargs, out_val=out))
 
 # %% ../../../nbs/api/runtime/internals/torch_tracing.ipynb #3d423f2b
 _LOOKALIKES = {aten.bmm, aten._scaled_mm}  # their true backward can look like a forward call too

@@ -56,6 +56,8 @@ def _allocate(boundary: Boundary) -> None:
         name: local_part(p).clone() for name, p in model.named_parameters() if not p.is_meta
     }
     boundary.streamer.allocate()
+    if boundary.modulation:
+        boundary.modulation.allocate()
     model.to_empty(device="cpu" if boundary.config.cpu_offload is True else boundary.world.device)
     for path, buffer in buffers.items():
         owner, _, name = path.rpartition(".")

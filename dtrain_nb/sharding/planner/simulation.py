@@ -222,7 +222,7 @@ def _shard_fake(model: nn.Module, config: FSDPConfig, world: World) -> Boundary:
 
 def _resident_bytes(boundary: Boundary, repeats: dict[str, int]) -> int:
     model = boundary.model
-    on_host = boundary.streamer.shards
+    on_host = boundary.on_host
     if boundary.config.cpu_offload is True:
         on_host = set(model.parameters())
 

@@ -86,6 +86,7 @@ def test_cuda_adapters_fit_the_operators_shapes(adapter):
 
 def test_cuda_prefers_cudnn_until_shapes_keep_changing(monkeypatch):
     monkeypatch.setattr(adapters, "_planned", set())
+    monkeypatch.setattr(adapters, "_torch_prefers_cudnn", lambda device: True)
     for name in ("cudnn", "flash", "efficient"):
         monkeypatch.setattr(torch.backends.cuda, f"can_use_{name}_attention", lambda params: True)
 

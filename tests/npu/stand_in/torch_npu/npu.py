@@ -69,6 +69,13 @@ def memory_allocated(device=None):
     return 2**30
 
 
+memory_reserved = memory_allocated
+
+
+def mem_get_info(device=None):
+    return 63 * 2**30, 64 * 2**30
+
+
 def max_memory_allocated(device=None):
     return 2 * 2**30
 
