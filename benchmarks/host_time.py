@@ -17,7 +17,7 @@ BLOCKS, WIDTH, ROUNDS = 30, 16, 15
 def qwen_image():
     sizes = {"attention_head_dim": WIDTH, "joint_attention_dim": WIDTH, "axes_dims_rope": (4, 6, 6)}
     model = QwenImageTransformer2DModel(num_layers=BLOCKS, num_attention_heads=1, **sizes)
-    model.to(torch.bfloat16).add_adapter(qwen_image_lora())
+    model.bfloat16().add_adapter(qwen_image_lora())
     batch = {
         "hidden_states": torch.randn(1, 4, 64).bfloat16(),
         "encoder_hidden_states": torch.randn(1, 2, WIDTH).bfloat16(),
@@ -30,7 +30,7 @@ def qwen_image():
 def llama():
     sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": WIDTH}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=BLOCKS, num_attention_heads=2, **sizes))
-    model.to(torch.bfloat16).add_adapter(LoraConfig(r=16, target_modules="all-linear"))
+    model.bfloat16().add_adapter(LoraConfig(r=16, target_modules="all-linear"))
     return model, model.model.layers, {"input_ids": torch.arange(6)[None], "use_cache": False}
 
 

@@ -11,7 +11,7 @@ import os
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -54,16 +54,13 @@ def map_in_chunks(
     return results
 
 # %% ../../nbs/api/data/work_sharing.ipynb #cbbdd77a
-_THREADS = 4
-
-
-def thread_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+def thread_map(function: Callable[[T], R], items: Iterable[T], threads: int = 4) -> Iterator[R]:
     """A lazy `map` whose next few results are computed ahead by threads."""
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[R]] = deque()
         for item in items:
-            ahead.append(threads.submit(function, item))
-            if len(ahead) > _THREADS:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > threads:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

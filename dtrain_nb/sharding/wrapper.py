@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..models.causal_lm import conditional_modules
+from ..models.lora import speed_up_lora
 from ..models.registry import adapt_to_device, family_of
 from ..models.wrappers import adapter_parameters
 from ..runtime.collectives import digest, gather_objects, require_same, together
@@ -80,6 +81,9 @@ def _adapt_forwards(
     adapt_to_device(model, world.device)
     if config.compile:
         family_of(model).use_real_rotary(model)  # the compiler can't fuse complex products
+    else:
+        for block in blocks:
+            speed_up_lora(block)
     attention = None
     if config.fp32_attention and config.mixed_precision_dtype:
         attention = precision.Fp32Attention()

@@ -10,10 +10,12 @@ __all__ = ['Message', 'Span', 'OWN_FIELDS', 'REASONING_KEYS', 'BadRow', 'Chat', 
 import json
 import re
 import secrets
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ...runtime.errors import ConfigError
@@ -243,10 +245,10 @@ class Template:
             raise self.bad(f"raises {type(error).__name__}: {error}") from None
 
     def locate(
-        self, marked: MarkedChat, count: int | None = None, ask: bool = False
+        self, marked: MarkedChat, messages: list[Message], ask: bool = False
     ) -> tuple[str, dict[ChatPiece, int]]:
-        """The text of the first `count` messages, and the places of the pieces that it has."""
-        return marked.find(self.render(marked.messages[:count], marked.options, ask))
+        """The text of these of the `marked` messages, and the places of the pieces that it has."""
+        return marked.find(self.render(messages, marked.options, ask))
 
     def check(self, chat: Chat, marked: MarkedChat, places: Mapping[ChatPiece, int]) -> bool:
         """Raise if a piece has no place. True if earlier turns have lost their reasoning."""
@@ -259,7 +261,7 @@ class Template:
             # A template may write reasoning only from a field, or only before a call.
             form = piece.kind, piece.number, "tool_calls" in chat.messages[piece.message]
             if form not in written_when_last or piece.message == len(chat.messages) - 1:
-                if piece not in self.locate(marked, piece.message + 1)[1]:
+                if piece not in self.locate(marked, marked.messages[: piece.message + 1])[1]:
                     raise self.bad(_dropped(piece, chat))
                 written_when_last.add(form)
         return bool(written_when_last)
@@ -310,7 +312,7 @@ def _find_stops(template: Template, options: dict[str, Any]) -> _Stops:
         """The text between message `index` and the next one, or the end."""
         chat = Chat(list(messages), options)
         marked = MarkedChat(chat)
-        text, places = template.locate(marked)
+        text, places = template.locate(marked, marked.messages)
         template.check(chat, marked, places)
         extents = _extents(places)
         end, _ = extents.get(index + 1, (len(text), 0))
@@ -372,14 +374,48 @@ def turn_tokens(template: Template) -> list[str]:
     return sorted(token for token in tokens if token and not _INLINE.search(token))
 
 # %% ../../../nbs/api/data/text/chat.ipynb #2f008c97
+_RECENT = 8  # messages
+
+
+def _abridged(messages: list[Message], index: int) -> list[Message]:
+    """The `messages` before `index`, without the older exchanges."""
+    start = max(index - _RECENT, 0)
+    while start and not messages[start]["role"] == "assistant" != messages[start - 1]["role"]:
+        start -= 1
+    # The system prompt and the latest question may hold a switch, such as /no_think.
+    system = messages[: int(start > 0 and messages[0]["role"] == "system")]
+    questions = (messages[i] for i in reversed(range(start)) if messages[i]["role"] == "user")
+    return [*system, *islice(questions, 1), *messages[start:index]]
+
+
 def _prompts(
-    template: Template, marked: MarkedChat, text: str, extents: dict[int, Span]
+    template: Template,
+    marked: MarkedChat,
+    text: str,
+    extents: dict[int, Span],
+    stops: re.Pattern[str],
 ) -> Iterator[tuple[int, int, str]]:
     """Each answer's index, the last marker before it, and the generation prompt from there."""
-    # Rendering a prompt for each answer takes quadratic time. It is usually the same after each
-    # turn of one role, so the latest is tried first.
-    by_role: dict[str, str] = {}
+    by_role: dict[str, str] = {}  # the latest prompt after a turn of each role
+    headers = set()  # what has followed the stop token in the prompts of unabridged chats
     previous = None  # the latest message that has a marker
+
+    def prompt_after(messages: list[Message]) -> str:
+        prompt, places = template.locate(marked, messages, ask=True)
+        return prompt if previous is None else prompt[_extents(places).get(previous, (0, 0))[1] :]
+
+    def prompt_for(index: int, anchor: int) -> str:
+        # Rendering all earlier messages for each answer would take quadratic time. A few recent
+        # ones do, if the text bears out their prompt, or a whole chat has ended in the same way.
+        if previous is not None and index > 2 * _RECENT and index - previous < _RECENT:
+            with suppress(BadRow):
+                prompt = prompt_after(_abridged(marked.messages, index))
+                if text.startswith(prompt, anchor) or stops.split(prompt, 1)[-1] in headers:
+                    return prompt
+        prompt = prompt_after(marked.messages[:index])
+        headers.add(stops.split(prompt, 1)[-1])
+        return prompt
+
     for index, message in enumerate(marked.messages):
         if is_answer(message) and index == 0:
             yield index, 0, ""
@@ -390,10 +426,7 @@ def _prompts(
             if repeats and role in by_role and text.startswith(by_role[role], anchor):
                 prompt = by_role[role]
             else:
-                prompt, places = template.locate(marked, index, ask=True)
-                if previous is not None:
-                    _, end = _extents(places).get(previous, (0, 0))
-                    prompt = prompt[end:]
+                prompt = prompt_for(index, anchor)
             if repeats:
                 by_role[role] = prompt
             yield index, anchor, prompt
@@ -411,7 +444,9 @@ def _answers(
 ) -> list[Span]:
     """Where each answer lies in `text`, with its stop token."""
     spans: list[Span] = []
-    for index, anchor, prompt in _prompts(template, marked, text, extents):
+    firsts = sorted(first for first, _ in extents.values())
+    lasts = sorted(last for _, last in extents.values())
+    for index, anchor, prompt in _prompts(template, marked, text, extents, stops):
         if index not in extents:
             raise template.bad(_dropped(ChatPiece(index, "text"), chat))
         first, last = extents[index]
@@ -428,9 +463,11 @@ def _answers(
         stop = stops.search(text, last)
         if stop is None:
             raise template.bad(f"writes no end token after message {index + 1}")
-        inside = {other for other, (a, b) in extents.items() if start < b and a < stop.end()}
+        # The messages that begin before this answer's end, less those that end before its start.
+        overlapping = bisect_left(firsts, stop.end()) - bisect_right(lasts, start)
+        others = overlapping - (start < last)
         earliest = spans[-1][1] if spans else 0
-        if inside - {index} or not earliest <= start <= first:
+        if others or not earliest <= start <= first:
             raise template.bad(f"mixes message {index + 1} with others")
         spans.append((start, stop.end()))
     return spans
@@ -469,7 +506,7 @@ class Labeller:
     def _render(self, chat: Chat, stops: _Stops | None, label: bool) -> Rendered:
         marked = MarkedChat(chat)
         text = self.template.render(chat.messages, chat.options)
-        unmarked, places = self.template.locate(marked)
+        unmarked, places = self.template.locate(marked, marked.messages)
         if label and unmarked != text:
             raise self.template.bad("rewrites the messages, so that their places can't be told")
         lost_reasoning = self.template.check(chat, marked, places)

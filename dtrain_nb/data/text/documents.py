@@ -11,7 +11,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, takewhile
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +31,7 @@ from dtrain_nb.data.text.chat import (
 )
 from .formats import Pair, RowReader
 from .sources import Row
+from ..work_sharing import thread_map
 from ...runtime.errors import ConfigError
 
 # %% ../../../nbs/api/data/text/documents.ipynb #5f3b0c02
@@ -269,10 +270,17 @@ def _blocks(text: _Text) -> list[str]:
     return _BLOCK.findall(text.text) if text.plain else [text.text]
 
 
-def _encodings(tokenizer: Any, texts: Iterator[str]) -> Iterator[Any]:
+def _tokenized(tokenizer: Any, texts: list[_Text]) -> list[tuple[_Text, list[Any]]]:
+    """Each of `texts`, with the encodings of its blocks."""
+    blocks = [_blocks(text) for text in texts]
+    flat = [block for own in blocks for block in own]
     options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-    for batch in in_batches(texts, len, _BATCH_CHARACTERS):
-        yield from tokenizer(batch, split_special_tokens=False, **options).encodings
+    encodings: list[Any] = []
+    for batch in in_batches(flat, len, _BATCH_CHARACTERS):
+        encodings += tokenizer(batch, split_special_tokens=False, **options).encodings
+    in_order = iter(encodings)
+    pairs = zip(texts, blocks, strict=True)
+    return [(text, list(islice(in_order, len(own)))) for text, own in pairs]
 
 # %% ../../../nbs/api/data/text/documents.ipynb #4a0c912e
 def _labelled(text: str, offsets: list[Span], answers: list[Span]) -> NDArray[np.bool_]:
@@ -359,9 +367,10 @@ class RowEncoder:
 
     def documents(self, rows: Iterable[Row], report: Report) -> Iterator[Document]:
         """The documents of `rows`. What is truncated, dropped or bad is noted in `report`."""
-        texts = list(self._renderer.texts(rows, report))
-        blocks = [_blocks(text) for text in texts]
-        encodings = _encodings(self.tokenizer, (block for own in blocks for block in own))
-        for text, own in zip(texts, blocks, strict=True):
-            tokens = iter([text.quoted]) if text.quoted else islice(encodings, len(own))
-            yield from self._fitted(self._document(text, tokens), text, report)
+        texts = self._renderer.texts(rows, report)
+        batches = in_batches(texts, lambda text: len(text.text), _BATCH_CHARACTERS)
+        # The tokenizer releases the GIL, so it runs while the next batch is rendered.
+        for batch in thread_map(partial(_tokenized, self.tokenizer), batches, threads=1):
+            for text, encodings in batch:
+                tokens = iter([text.quoted] if text.quoted else encodings)
+                yield from self._fitted(self._document(text, tokens), text, report)

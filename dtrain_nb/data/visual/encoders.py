@@ -232,7 +232,7 @@ _PIXEL_METHODS = (
     "latent_scale",
     "frame_step",
 )
-_TEXT_METHODS = ("encode_caption", "captions_see_sources", "forward")
+_TEXT_METHODS = ("encode_caption", "encode_captions", "captions_see_sources", "forward")
 
 
 def _own_code(family: Any, pipeline: Any, models: Sequence[Any], methods: Sequence[str]) -> Any:
@@ -298,14 +298,21 @@ class TextEncoders:
             _check_encoder(name, component)
         return components
 
+    def _own_text_code(self) -> Any:
+        # Stock code may call any method that a subclass of the pipeline overrides.
+        methods = [*_TEXT_METHODS, *dir(type(self.pipeline))]
+        return _own_code(self.family, self.pipeline, self.text_models, methods)
+
+    def captions_at_once(self) -> int:
+        """How many captions to encode in one call. The user's own code may expect a single one."""
+        return 1 if self.captions_see_sources or self._own_text_code() else 16
+
     def text_fingerprint(self) -> str:
         """A hash of all that decides a caption's entry, except its text."""
         parts = {name: fingerprint(component) for name, component in self._text.items()}
         prefixes = ("prompt_template", "tokenizer_max_length", "system_message")
         settings = {k: v for k, v in vars(self.pipeline).items() if k.startswith(prefixes)}
-        # Stock code may call any method that a subclass of the pipeline overrides.
-        methods = [*_TEXT_METHODS, *dir(type(self.pipeline))]
-        code = _own_code(self.family, self.pipeline, self.text_models, methods)
+        code = self._own_text_code()
         if code:
             settings["code"] = code
         if self.family.uses_chat_template or code:
@@ -327,6 +334,17 @@ class TextEncoders:
             options["sources"] = list(sources)
         entry = self.family.encode_caption(self.pipeline, text, **options)
         return _finite(entry, f"the caption {text[:80]!r}")
+
+    def encode_captions(self, texts: list[str]) -> list[Tensors]:
+        """The cache entries of up to `captions_at_once`, in smaller batches if memory runs out."""
+        if len(texts) == 1:
+            return [self.encode_caption(texts[0])]
+        with suppress(torch.OutOfMemoryError):
+            options = {"device": self.text_models[0].device, **self._options}
+            entries = self.family.encode_captions(self.pipeline, texts, **options)
+            return list(map(_finite, entries, (f"the caption {text[:80]!r}" for text in texts)))
+        half = len(texts) // 2
+        return self.encode_captions(texts[:half]) + self.encode_captions(texts[half:])
 
 # %% ../../../nbs/api/data/visual/encoders.ipynb #37ce3b3a
 class Encoders(TextEncoders):

@@ -35,6 +35,7 @@ from dtrain_nb.data.visual.images import (
 )
 from .videos import check_clip, is_video, read_clip
 from ..work_sharing import in_threads, map_in_chunks, thread_map
+from ...models.diffusion import Tensors
 from ...runtime.collectives import say, together
 from ...runtime.errors import ConfigError
 from ...runtime.hashing import hash_file, hash_json
@@ -397,20 +398,30 @@ class CaptionEntries:
                 "the model takes more."
             )
 
-    def _write(self, entry: str) -> None:
+    def _encode_with_sources(self, entry: str) -> Tensors:
         latents = self.latents
         text, sources = self.needed[entry]
         images = [
             latents.files.read(p, latents.reader(p).image, latents.shapes[p]) for p in sources
         ]
-        write_entry(entry, self.encoders.encode_caption(text, images))
+        return self.encoders.encode_caption(text, images)
+
+    def _write(self, batches: Sequence[list[str]]) -> list[None]:
+        for batch in batches:
+            if self.encoders.captions_see_sources:
+                results = list(map(self._encode_with_sources, batch))
+            else:
+                results = self.encoders.encode_captions([self.needed[entry][0] for entry in batch])
+            for entry, tensors in zip(batch, results, strict=True):
+                write_entry(entry, tensors)
+        return [None] * len(batches)
 
     def encode(self, index: FileIndex) -> list[str]:
         """Write the entries that are needed and missing, and return them."""
         intact = index.intact(self.needed)
         missing = [entry for entry in self.needed if entry not in intact]
-        models = self.encoders.text_models
-        _encode_on_device(
-            missing, lambda mine: list(map(self._write, mine)), models, "Encoding captions"
-        )
+        missing.sort(key=lambda entry: len(self.needed[entry][0]))  # for little padding
+        size = self.encoders.captions_at_once() if missing else 1
+        batches = [missing[start : start + size] for start in range(0, len(missing), size)]
+        _encode_on_device(batches, self._write, self.encoders.text_models, "Encoding captions")
         return missing

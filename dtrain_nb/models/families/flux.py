@@ -14,6 +14,7 @@ from torch import nn
 
 from dtrain_nb.models.diffusion import (
     SOURCE_KEYS,
+    Captions,
     DiffusionFamily,
     Tensors,
     is_pipeline,
@@ -108,6 +109,7 @@ class Flux(DiffusionFamily):
     ) -> dict[str, Any]:
         return super().prompt_arguments(pipeline, text, negative, None)
 
-    def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
-        embeds, pooled, _ = pipeline.encode_prompt(caption, **options)
-        return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
+    def encode_captions(self, pipeline: Any, captions: Captions, **options: Any) -> list[Tensors]:
+        embeds, pooled, _ = pipeline.encode_prompt(captions, **options)
+        pairs = zip(embeds, pooled, strict=True)
+        return [{"prompt_embeds": row, "pooled_prompt_embeds": vector} for row, vector in pairs]

@@ -17,6 +17,7 @@ from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from dtrain_nb.models.diffusion import (
     SOURCE_KEYS,
+    Captions,
     DiffusionFamily,
     Tensors,
     call_default,
@@ -112,5 +113,6 @@ class Flux2(DiffusionFamily):
         tokens = tokenizer.apply_chat_template(chats, tokenize=True, return_dict=True)
         return len(tokens["input_ids"][0]) - max_sequence_length
 
-    def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
-        return {"prompt_embeds": pipeline.encode_prompt(caption, **options)[0][0]}
+    def encode_captions(self, pipeline: Any, captions: Captions, **options: Any) -> list[Tensors]:
+        embeds = pipeline.encode_prompt(captions, **options)[0]
+        return [{"prompt_embeds": row} for row in embeds]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..diffusion import DiffusionFamily, Tensors
+from ..diffusion import Captions, DiffusionFamily, Tensors
 from ..family import Cut, SplitPlan
 from ..wrappers import unwrap
 from ...runtime.errors import ConfigError
@@ -83,9 +83,9 @@ class PixArt(DiffusionFamily):
     def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
         return super().tokens_cut(pipeline, caption.lower(), max_sequence_length)
 
-    def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
-        embeds, mask, *_ = pipeline.encode_prompt(caption, **options)
-        return {"prompt_embeds": embeds[mask.bool()]}
+    def encode_captions(self, pipeline: Any, captions: Captions, **options: Any) -> list[Tensors]:
+        embeds, mask, *_ = pipeline.encode_prompt(captions, **options)
+        return [{"prompt_embeds": row[real.bool()]} for row, real in zip(embeds, mask, strict=True)]
 
     def prompt_arguments(
         self, pipeline: Any, text: Tensors, negative: Tensors | None, empty: Tensors | None

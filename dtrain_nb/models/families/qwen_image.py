@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from dtrain_nb.models.diffusion import (
     SOURCE_KEYS,
+    Captions,
     DiffusionFamily,
     Tensors,
     count_tokens,
@@ -161,11 +162,13 @@ class QwenImage(DiffusionFamily):
         kept = min(max_sequence_length, pipeline.tokenizer_max_length)
         return int(length - pipeline.prompt_template_encode_start_idx - kept)
 
-    def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
+    def encode_captions(self, pipeline: Any, captions: Captions, **options: Any) -> list[Tensors]:
         if self.captions_see_sources(pipeline):
             options["image"] = _shown_to_encoder(pipeline, options.pop("sources"))
-        embeds, _ = pipeline.encode_prompt(caption, **options)  # one caption has no padding
-        return {"prompt_embeds": embeds[0]}
+        embeds, mask = pipeline.encode_prompt(captions, **options)
+        if mask is None:  # no caption is padded
+            return [{"prompt_embeds": row} for row in embeds]
+        return [{"prompt_embeds": row[real.bool()]} for row, real in zip(embeds, mask, strict=True)]
 
     def prompt_arguments(
         self, pipeline: Any, text: Tensors, negative: Tensors | None, empty: Tensors | None

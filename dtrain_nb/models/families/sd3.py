@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..diffusion import DiffusionFamily, Tensors
+from ..diffusion import Captions, DiffusionFamily, Tensors
 from ..family import Cut, SideAttention, SplitPlan
 
 # %% ../../../nbs/api/models/families/sd3.ipynb #263ab718
@@ -68,8 +68,9 @@ class StableDiffusion3(DiffusionFamily):
             max_sequence_length = pipeline.tokenizer_max_length
         return super().tokens_cut(pipeline, caption, max_sequence_length)
 
-    def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
+    def encode_captions(self, pipeline: Any, captions: Captions, **options: Any) -> list[Tensors]:
         embeds, _, pooled, _ = pipeline.encode_prompt(
-            caption, None, None, do_classifier_free_guidance=False, **options
+            captions, None, None, do_classifier_free_guidance=False, **options
         )
-        return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
+        pairs = zip(embeds, pooled, strict=True)
+        return [{"prompt_embeds": row, "pooled_prompt_embeds": vector} for row, vector in pairs]

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from dtrain_nb.models.diffusion import (
+    Captions,
     DiffusionFamily,
     Tensors,
     call_default,
@@ -258,8 +259,8 @@ class Wan(DiffusionFamily):
         # It does more where ftfy is installed.
         return str(import_module("diffusers.pipelines.wan.pipeline_wan").prompt_clean(caption))
 
-    def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
+    def encode_captions(self, pipeline: Any, captions: Captions, **options: Any) -> list[Tensors]:
         if is_pipeline(pipeline, "WanImageToVideoPipeline"):
             require("ftfy", "Wan's image-to-video pipeline")  # which would raise a NameError
-        embeds, _ = pipeline.encode_prompt(caption, do_classifier_free_guidance=False, **options)
-        return {"prompt_embeds": embeds[0]}
+        embeds, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False, **options)
+        return [{"prompt_embeds": row} for row in embeds]

@@ -8,12 +8,13 @@ __all__ = ['ZImage']
 # %% ../../../nbs/api/models/families/z_image.ipynb #915aae54
 import math
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..diffusion import DiffusionFamily, Tensors, count_chat_tokens
+from ..diffusion import Captions, DiffusionFamily, Tensors, count_chat_tokens
 from ..family import Cut, SideAttention, SplitPlan
 from ...runtime.errors import ConfigError
 from ...runtime.tensors import on_host, upload
@@ -88,9 +89,10 @@ class ZImage(DiffusionFamily):
     def tokens_cut(self, pipeline: Any, caption: str, max_sequence_length: int) -> int:
         return count_chat_tokens(pipeline.tokenizer, caption, thinking=True) - max_sequence_length
 
-    def encode_caption(self, pipeline: Any, caption: str, **options: Any) -> Tensors:
-        (embeds,), _ = pipeline.encode_prompt(caption, do_classifier_free_guidance=False, **options)
-        return {"prompt_embeds": embeds}
+    def encode_captions(self, pipeline: Any, captions: Captions, **options: Any) -> list[Tensors]:
+        captions = copy(captions)  # the pipeline writes its chat template into a list
+        embeds, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False, **options)
+        return [{"prompt_embeds": row} for row in embeds]
 
     def prompt_arguments(
         self, pipeline: Any, text: Tensors, negative: Tensors | None, empty: Tensors | None

@@ -139,7 +139,12 @@ def show(groups: Collection[Any], copies: bool) -> None:
     """Put the all-gathered `copies` of `groups` on their modules, or else their shards."""
     for group in groups:
         for entry in group.fsdp_params:
-            entry._setattr_on_modules(entry._unsharded_param if copies else entry.sharded_param)
+            parameter = entry._unsharded_param if copies else entry.sharded_param
+            info = entry._module_info
+            if info.shared_modules:
+                entry._setattr_on_modules(parameter)
+            else:  # the same, in a fifth of the time
+                info.module._parameters[info.param_name] = parameter
 
 
 def show_shards(groups: list[Any]) -> None:
@@ -152,10 +157,11 @@ def show_copies_when_needed(group: Any) -> None:
 
     def show_copies(wait: Callable[[], None]) -> None:
         if group.is_unsharded:
+            show([group], copies=True)
             for entry in group.fsdp_params:
-                entry._setattr_on_modules(entry.unsharded_param)
                 # peft freezes and unfreezes what the modules show, so the copy may be out of date.
-                entry.unsharded_param.requires_grad_(entry.sharded_param.requires_grad)
+                if entry._unsharded_param.requires_grad != entry.sharded_param.requires_grad:
+                    entry._unsharded_param.requires_grad_(entry.sharded_param.requires_grad)
         wait()
 
     wrap(group, "wait_for_unshard", show_copies)

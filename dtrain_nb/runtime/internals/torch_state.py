@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Convert', 'COMPILED_CHILD', 'CHECKPOINTED_CHILD', 'WEIGHT_NORM_CLASS', 'SCHEDULER_PRIVATE_STATE', 'INNER_SCHEDULERS',
            'dtensor_shard', 'write_count', 'dtensor_from_rows', 'shard_offset', 'map_tensors', 'tensors_in',
-           'view_base', 'argument_names', 'parameter_table', 'submodules', 'swapped_parameters', 'wrap_conversions',
-           'persistent_buffers', 'is_initialized', 'forward_hook_count', 'handle_item', 'is_in_place', 'function_modes',
-           'outside_mode', 'discarding', 'is_discarding', 'pop_saved_tensor_hooks', 'divisors', 'foreach_norm',
-           'foreach_mul_', 'foreach_lerp_', 'any_non_finite', 'scaled_mm', 'step_without_hooks']
+           'view_base', 'argument_names', 'parameter_table', 'child_table', 'is_plain_call', 'submodules',
+           'swapped_parameters', 'wrap_conversions', 'persistent_buffers', 'is_initialized', 'forward_hook_count',
+           'handle_item', 'is_in_place', 'function_modes', 'outside_mode', 'discarding', 'is_discarding',
+           'pop_saved_tensor_hooks', 'divisors', 'foreach_norm', 'foreach_mul_', 'foreach_lerp_', 'any_non_finite',
+           'scaled_mm', 'step_without_hooks']
 
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #12a79512
 import math
@@ -80,6 +81,19 @@ def argument_names(operator: Any) -> list[str]:
 def parameter_table(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The live dict in which `module` keeps its own parameters."""
     return module._parameters
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The live dict in which `module` keeps its children."""
+    return module._modules
+
+
+def is_plain_call(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` runs the forward of the class `kind`, and no hook of its own."""
+    if type(module) is not kind or "forward" in vars(module):
+        return False
+    forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    return not (forward_hooks or module._backward_hooks or module._backward_pre_hooks)
 
 
 def submodules(module: nn.Module) -> list[nn.Module]:

@@ -46,13 +46,13 @@ def strict_compiler(versions: int, allow_breaks: bool) -> Iterator[None]:
     frames: Any = torch._C._dynamo.eval_frame
     # Versions are tried oldest first, so a shape keeps the one that it got first.
     frames._set_lru_cache(False)
+    config: Any = torch._dynamo.config
+    revert = config._make_closure_patcher(**settings)()  # as `config.patch`, but for a hot path
     try:
-        with (
-            torch._dynamo.config.patch(settings),
-            torch._dynamo.error_on_graph_break(not allow_breaks),
-        ):
+        with torch._dynamo.error_on_graph_break(not allow_breaks):
             yield
     finally:
+        revert()
         frames._set_lru_cache(True)
 
 

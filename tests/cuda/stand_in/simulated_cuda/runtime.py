@@ -79,6 +79,14 @@ def resize_storage(storage, size, stock=torch.UntypedStorage.resize_):
     return storage
 
 
+def without_triton(function=None, stock=torch.compile, **options):
+    """`torch.compile`, which traces and partitions as under inductor, but writes no kernels."""
+    from torch._functorch import config
+
+    config.graphsafe_rng_functionalization = False  # which needs CUDA's own generators
+    return stock(function, **{"backend": "aot_eager", **options})
+
+
 def install():
     generator = torch.Generator()  # for all cards, since a rank uses one
     ctypes.c_void_p.in_dll(native, "generator").value = generator._cdata
@@ -113,5 +121,4 @@ def install():
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.backends.cudnn.version = lambda: simulated_cuda.card.cudnn
     torch.UntypedStorage.resize_ = resize_storage
-    # Inductor would write Triton kernels. This backend traces and partitions as inductor does.
-    torch.compile = partial(torch.compile, backend="aot_eager")
+    torch.compile = without_triton
