@@ -7,6 +7,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from benchmarks.report import Row, report
 from benchmarks.workloads import qwen_image, qwen_image_batch, qwen_image_lora
 from dtrain_nb import FSDPConfig, init_distributed
+from dtrain_nb.sharding.planner.cards import Card
 from dtrain_nb.sharding.planner.planner import GIB, USABLE, Estimator, PlanRequest
 
 
@@ -20,28 +21,33 @@ def one_long_row(n):
 
 
 def peaks(build_model, build_batch, lora, configs):
-    estimator = Estimator(PlanRequest(build_model, build_batch, 1, 80 * GIB, FSDPConfig(), lora))
+    estimator = Estimator(
+        PlanRequest(build_model, build_batch, 1, Card(80 * GIB), FSDPConfig(), lora)
+    )
     return [sum(estimator.setting(config).peak(1).values()) / GIB for config in configs]
 
 
 if __name__ == "__main__":
     init_distributed("cpu")
     options = {}, {"quantize": "int8"}, {"quantize": "nf4"}, {"cpu_offload": "frozen"}
-    configs = [FSDPConfig(recompute="full", **each) for each in options]
-    bf16, int8, nf4, streamed = peaks(qwen_image, qwen_image_batch, qwen_image_lora(), configs)
+    configs = [FSDPConfig(recompute="full", cache_modulation=True, **each) for each in options]
+    job = qwen_image, qwen_image_batch, qwen_image_lora()
+    plain, bf16, int8, nf4, streamed = peaks(*job, [FSDPConfig(recompute="full"), *configs])
     configs = [FSDPConfig(recompute="offload", tile_tokens=size) for size in (None, 2**15)]
     lora = LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
     whole, tiled = peaks(llama_8b, one_long_row, lora, configs)
     rows = [
-        Row("Qwen-Image with int8 weights", int8, 22, "the target", "GiB", 1),
-        Row("Qwen-Image with nf4 weights", nf4, bf16, "bf16 weights", "GiB"),
+        Row("Qwen-Image in bf16", bf16, plain, "no cache_modulation", "GiB"),
+        Row("The same", bf16, 28.5, "the target", "GiB", 1),
+        Row("Qwen-Image with int8 weights", int8, 15.5, "the target", "GiB", 1),
+        Row("Qwen-Image with nf4 weights", nf4, 10, "the target", "GiB", 1),
         Row("Qwen-Image, streamed", streamed, 10, "the target", "GiB", 1),
         Row("Llama 8B with tiles", tiled, USABLE * 80, "90% of an 80 GB card", "GiB", 1),
         Row("The same", tiled, whole, "no tiles", "GiB"),
     ]
     method = (
         "Predictions from a simulated step, not measurements. LoRA of rank 16 on the attention "
-        "projections, with AdamW. Qwen-Image: one image of 1024 px, recompute='full'. Llama: one "
-        "row of 262,144 tokens, recompute='offload', tiles of 32,768."
+        "projections, with AdamW. Qwen-Image: one image of 1024 px, recompute='full', "
+        "cache_modulation=True. Llama: one row of 262,144 tokens, recompute='offload', tiles of 32,768."
     )
     report("planned_memory", rows, method)

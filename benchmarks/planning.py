@@ -26,5 +26,5 @@ if __name__ == "__main__":
         rows.append(Row(f"Planning {name}", time.perf_counter() - start, 60, "a minute", target=1))
     start, job = time.perf_counter(), (qwen_image, qwen_image_batch)
     print(plan_memory(*job, world_size=1, memory="24GB", lora=qwen_image_lora()))
-    rows.append(Row(ON_ONE_CARD, time.perf_counter() - start, 60, "a minute"))
+    rows.append(Row(ON_ONE_CARD, time.perf_counter() - start, 10, "the target", target=1))
     report("planning", rows, "One call each, for all five recompute modes, imports included.")

@@ -145,10 +145,10 @@ def _unpack(
     return weight.T if transposed else weight
 
 # %% ../../nbs/api/models/quantized.ipynb #25c01c33
-def _linear(x: Tensor, bias: Tensor | None, weight: Callable[[], Tensor]) -> Tensor:
-    # For a contiguous input and a frozen weight, all that autograd saves is the weight's transpose.
+def _linear(rows: Tensor, bias: Tensor | None, weight: Callable[[], Tensor]) -> Tensor:
+    # Of a product of matrices, autograd saves only the transpose of the frozen weight.
     with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: weight().T):
-        return F.linear(x.contiguous(), weight(), bias)
+        return F.linear(rows, weight(), bias)
 
 # %% ../../nbs/api/models/quantized.ipynb #3845745a
 @torch.library.custom_op("dtrain_nb::only_after", mutates_args=())
@@ -192,12 +192,14 @@ STORED = ("weight_codes", "weight_scales")
 
 
 def input_for(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as a linear layer in `dtype` multiplies them, under autocast too."""
+    """The rows of `x` as a linear layer in `dtype` multiplies them, under autocast too."""
     if not x.is_floating_point():
         raise ConfigError(f"A linear layer got {x.dtype} inputs. Cast them to the model's dtype.")
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-    return x if x.dtype == dtype else x.to(dtype)
+    if x.dtype != dtype:
+        x = x.to(dtype)
+    return x.reshape(-1, x.shape[-1])
 
 
 class Quantized(nn.Module):
@@ -245,9 +247,10 @@ class Quantized(nn.Module):
             bias = bias.to(x.dtype)
         products = self.products(input)
         if products[0] is F.linear and not torch.compiler.is_compiling():
-            return _linear(x, bias, partial(unpack, codes, scales, x.dtype))
-        apply: Callable[..., Tensor] = _Product.apply
-        output = apply(x.reshape(-1, x.shape[-1]), bias, codes, scales, (unpack, *products))
+            output = _linear(x, bias, partial(unpack, codes, scales, x.dtype))
+        else:
+            apply: Callable[..., Tensor] = _Product.apply
+            output = apply(x, bias, codes, scales, (unpack, *products))
         return output.view(*input.shape[:-1], output.shape[1])
 
     def extra_repr(self) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BACKENDS', 'accelerator_count', 'find_device_kind', 'device_module', 'is_accelerator', 'synchronize', 'lasting_fault',
            'is_nvidia', 'supports_bf16', 'without_tf32', 'host_buffer', 'memory_in_use', 'memory_peak', 'memory_free',
-           'memory_total', 'patch_npu_diffusers_get_1d_rotary_pos_embed', 'prepare_device']
+           'memory_total', 'describe', 'patch_npu_diffusers_get_1d_rotary_pos_embed', 'prepare_device']
 
 # %% ../../nbs/api/runtime/devices.ipynb #356b87ea
 import functools
@@ -152,6 +152,20 @@ def memory_total(device: torch.device) -> int:
     if is_accelerator(device):
         return int(device_module(device).get_device_properties(device).total_memory)
     return psutil.virtual_memory().total
+
+# %% ../../nbs/api/runtime/devices.ipynb #2a7c4fa5
+def describe(device: torch.device) -> str:
+    """`device` with its name, its memory and what it can do."""
+    facts = [
+        f"{memory_total(device) / 2**30:.0f} GiB",
+        "bf16" if supports_bf16(device) else "no bf16",
+    ]
+    if is_nvidia(device):
+        major, minor = torch.cuda.get_device_capability(device)
+        cudnn = torch.backends.cudnn.version()
+        facts += [f"sm{major}{minor}", f"CUDA {torch.version.cuda}", f"cuDNN {cudnn}"]
+    name = f" ({device_module(device).get_device_name(device)})" if is_accelerator(device) else ""
+    return ", ".join([f"{device}{name}", *facts])
 
 # %% ../../nbs/api/runtime/devices.ipynb #1960dddf
 def _on_host(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -208,9 +208,19 @@ class Boundary:
             with torch.inference_mode(False), torch.no_grad():
                 return self(forward, *args, **kwargs)
         self._prepare()
-        with precision.explain_operand_errors(self.dtype in HALF), self._fixing_operands():
-            cast_args, cast_kwargs = self.casts.inputs(args, kwargs)
-            output = forward(*cast_args, **cast_kwargs)
+        is_nested = fsdp_state.in_mid_pass(self.model)  # as in a checkpoint around the model
+        if not is_nested:
+            if self.modulation:
+                self.modulation.begin_pass()
+            self.gatherer.begin_pass()
+        try:
+            with precision.explain_operand_errors(self.dtype in HALF), self._fixing_operands():
+                cast_args, cast_kwargs = self.casts.inputs(args, kwargs)
+                output = forward(*cast_args, **cast_kwargs)
+        except BaseException:
+            if not is_nested:  # or `zero_grad` would miss the shards' gradients
+                fsdp_state.show(self.groups, copies=False)
+            raise
         if not fsdp_state.in_mid_pass(self.model):
             self.gatherer.end_pass()
             if not torch.is_grad_enabled() and not self.gatherer.is_holding:
@@ -230,10 +240,6 @@ class Boundary:
         self.reshard_stale()
         _require_same_weights(self.groups, self.dtypes_when_sharded)
         self.streamer.begin_pass()
-        if not fsdp_state.in_mid_pass(self.model):
-            if self.modulation:
-                self.modulation.begin_pass()
-            self.gatherer.begin_pass()
         if torch.is_grad_enabled():
             _require_trainable(self.model, self.groups, self.world.size)
             fsdp_state.notice_unfrozen(self.groups)

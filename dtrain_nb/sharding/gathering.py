@@ -89,6 +89,8 @@ class Gatherer:
     def end_pass(self) -> None:
         """Show the shards again, for an optimizer or a checkpoint to find."""
         self.show(False)
+        if self.is_holding and self.root:
+            fsdp_state.show([self.root], copies=False)
         fsdp_state.show_shards(self.groups)
 
     def _gather(self) -> None:
@@ -124,7 +126,7 @@ class Gatherer:
             stack.callback(self.show, False)
             stack.enter_context(replace(self, "is_holding", True))
             if self.root:
-                stack.enter_context(fsdp_state.stay_after_forward(self.root))
+                stack.enter_context(fsdp_state.staying_gathered(self.root))
             self._writes = -1
             self._gather()
             yield True

@@ -185,7 +185,7 @@ class Fp8(nn.Module):
     def forward(self, input: Tensor) -> Any:
         if isinstance(self, Quantized) or not _is_large(input):
             return super().forward(input)
-        x = input_for(input, self.weight.dtype).reshape(-1, input.shape[-1])
+        x = input_for(input, self.weight.dtype)
         weight = self.weight if isinstance(self, nn.Linear) else self.weight.T  # GPT-2's Conv1D
         bias = None if self.bias is None else self.bias.to(x.dtype)
         apply: Callable[..., Tensor] = _Linear.apply

@@ -130,7 +130,8 @@ class _BlockState:
                 self.tables.append(table)
             self._add(module, _DEPTH)
         self._sizes = list(map(len, self._containers))
-        self._items = list(chain.from_iterable(self._views))
+        # A live tensor would keep its step's graph alive.
+        self._items = [] if self._has_tensors else list(chain.from_iterable(self._views))
 
     def is_current(self) -> bool:
         """Whether the modules are known to be as they were when they were copied."""

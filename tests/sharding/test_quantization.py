@@ -1,5 +1,7 @@
 """`quantize`: values, stored bytes, what autograd keeps, and refusals."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -13,13 +15,17 @@ from dtrain_nb import (
     flow_matching_loss,
     fsdp_wrapper,
 )
+from dtrain_nb.models import quantized
 from dtrain_nb.models.quantized import FORMATS, dequantize_rows, quantize_rows, quantized_layers
 from dtrain_nb.runtime.tensors import local_part
 from dtrain_nb.sharding.quantization import linear_layers
+from dtrain_nb.sharding.recompute import checkpointed
 from tests import tiny
 from tests.sharding.common import (
     BATCH,
     DEVICES,
+    Calls,
+    allocated,
     assert_same_step,
     fp32,
     loss_of,
@@ -100,10 +106,67 @@ def test_a_rank_holds_its_share_of_the_codes_and_no_wide_weight(pools, compile):
         assert sum(local_part(p).nbytes for p in layer.parameters()) == (80 * 32 + 80 * 2) / 2
         batch = tiny.inputs("llama", seq=7)
         kept = saved_for_backward(lambda: loss_of(model, batch).backward())
-        assert {t.dtype for t in kept if t.numel() == 80 * 32} == {torch.uint8}
+        held = {t.dtype for t in kept if t.numel() == 80 * 32}
+        assert held == ({torch.uint8} if compile else set())  # uncompiled, the layer has the codes
         assert len(graphs) == compile
 
     pools(2).call(check)
+
+
+def quantized_linear(format, size=256, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(size, size).requires_grad_(False)
+    quantized.quantize_layer(layer, format, dtype, torch.device("cpu"))
+    return layer
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_dequantized_weight_is_gone_after_the_forward(format):
+    layer, x, outputs = quantized_linear(format), torch.ones(3, 1, 256, requires_grad=True), []
+    held = allocated(lambda: outputs.append(layer(x.transpose(0, 1))))
+    assert held[-1] < 256**2 / 8 and held.max() >= 2 * 256**2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_int8_is_dequantized_by_one_kernel(dtype):
+    layer = quantized_linear("int8", dtype=dtype)
+    with Calls() as calls:
+        weight = layer.weight
+    kernels = [name for name, _ in calls.seen if not any(w in name for w in ("view", "empty"))]
+    assert kernels[-1].startswith("aten::mul") and len(kernels) == 1 + (dtype == torch.float16)
+    assert torch.equal(weight, layer.dequantize(torch.float32).to(dtype))
+
+
+def test_the_fused_kernel_gives_the_same_bits_and_is_compiled_once(monkeypatch):
+    def results(layer):
+        x = torch.ones(2, layer.in_features, requires_grad=True)
+        output = checkpointed("selective", layer, x)
+        return output, torch.autograd.grad(output.sum(), x)
+
+    layers = [quantized_linear("nf4", size) for size in (128, 256, 384)]
+    layers.append(quantized_linear("fp8", dtype=torch.float16))
+    expected, counters = list(map(results, layers)), torch._dynamo.utils.counters["stats"]
+    before = counters["unique_graphs"]
+    monkeypatch.setattr(quantized, "is_nvidia", lambda _: True)
+    monkeypatch.setattr(quantized, "FUSED_FROM", 1)
+    torch.testing.assert_close(list(map(results, layers)), expected, rtol=0, atol=0)
+    assert counters["unique_graphs"] - before == 2  # one for each format
+
+    monkeypatch.setattr(quantized._fusion(), "function", Mock(side_effect=RuntimeError("no gcc")))
+    with pytest.warns(UserWarning, match="unfused.*no gcc"):
+        torch.testing.assert_close(results(layers[0]), expected[0], rtol=0, atol=0)
+
+
+@pytest.mark.gpu(real="Triton")
+@pytest.mark.filterwarnings("error:Dequantization")
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_card_dequantizes_to_the_bits_of_the_cpu(format):
+    layer = quantized_linear(format, 3072, torch.float16)
+    expected = layer.weight
+    eye = torch.eye(3072, device="cuda")
+    assert torch.equal(
+        layer.cuda()(eye).cpu(), (expected.T.float() + layer.bias.cpu().half()).half()
+    )
 
 
 def test_compiled_code_reads_fp8_exactly():

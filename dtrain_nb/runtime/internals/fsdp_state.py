@@ -9,7 +9,7 @@ __all__ = ['parameter_groups', 'shards_in', 'managed_parameters', 'is_managed', 
            'reduce_in_order', 'fill_unused', 'forward_order', 'after_backward', 'reductions', 'set_reductions',
            'awaits_all_reduce', 'empty_backward', 'drop_gradients', 'flat_shards', 'store_in', 'around_all_gather',
            'reading_from', 'use_frozen_in_place', 'own_group', 'is_frozen_in_place', 'skip_hooks', 'follow_gathering',
-           'backward_hook', 'missing_bytes', 'gather_all', 'stay_after_forward', 'in_forward', 'in_backward',
+           'backward_hook', 'missing_bytes', 'gather_all', 'staying_gathered', 'in_forward', 'in_backward',
            'gradient_counts', 'clear_gradients', 'reset_step']
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9be0f251
@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .patches import Patch, replace, wrap
+from .patches import replace, wrap
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9c1be1f1
 def _states(model: nn.Module | None) -> list[Any]:
@@ -410,9 +410,14 @@ def gather_all(model: Any) -> None:
         group.wait_for_unshard()
 
 
-def stay_after_forward(group: Any) -> Patch:
-    """Until the patch is undone, a forward leaves `group` all-gathered."""
-    return replace(group, "post_forward_mesh_info", None)
+@contextmanager
+def staying_gathered(group: Any) -> Iterator[None]:
+    """In this block a forward leaves `group` all-gathered, and awaits no backward."""
+    with (
+        replace(group, "post_forward_mesh_info", None),
+        replace(group, "_record_post_forward", lambda: None),
+    ):
+        yield
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #b41b739d
 def _started(model: nn.Module | None) -> list[Any]:

@@ -6,10 +6,10 @@
 __all__ = ['Convert', 'COMPILED_CHILD', 'CHECKPOINTED_CHILD', 'WEIGHT_NORM_CLASS', 'SCHEDULER_PRIVATE_STATE', 'INNER_SCHEDULERS',
            'dtensor_shard', 'write_count', 'dtensor_from_rows', 'shard_offset', 'map_tensors', 'tensors_in',
            'view_base', 'argument_names', 'parameter_table', 'child_table', 'is_plain_call', 'submodules',
-           'swapped_parameters', 'wrap_conversions', 'persistent_buffers', 'is_initialized', 'forward_hook_count',
-           'handle_item', 'is_in_place', 'function_modes', 'outside_mode', 'discarding', 'is_discarding',
-           'pop_saved_tensor_hooks', 'divisors', 'foreach_norm', 'foreach_mul_', 'foreach_lerp_', 'any_non_finite',
-           'scaled_mm', 'step_without_hooks']
+           'swapped_parameters', 'wrap_conversions', 'persistent_buffers', 'is_initialized', 'hook_ids',
+           'forward_hook_count', 'handle_item', 'is_in_place', 'function_modes', 'outside_mode', 'discarding',
+           'is_discarding', 'pop_saved_tensor_hooks', 'divisors', 'foreach_norm', 'foreach_mul_', 'foreach_lerp_',
+           'any_non_finite', 'scaled_mm', 'step_without_hooks']
 
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #12a79512
 import math
@@ -141,6 +141,11 @@ def is_initialized(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #3b5ce312
+def hook_ids(module: nn.Module) -> list[int]:
+    """Numbers that stand for the hooks before and after the forward of `module`."""
+    return [*module._forward_pre_hooks, *module._forward_hooks]
+
+
 def forward_hook_count(module: nn.Module) -> int:
     """How many forward hooks `module` has."""
     return len(module._forward_hooks)

@@ -120,6 +120,8 @@ class _StorageWatcher(TorchDispatchMode):
         self.see = see
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
+            return args[0].fake_device  # more than half of all calls
         if DTensor in types:
             return NotImplemented  # it comes back as operations on the local tensors
         result = _run_with_real_masks(func, args, kwargs or {})

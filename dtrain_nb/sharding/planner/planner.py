@@ -4,23 +4,26 @@
 
 # %% auto #0
 __all__ = ['GIB', 'PARTS', 'USABLE', 'MemorySetting', 'MemoryPlan', 'optimizer_copies', 'PlanRequest', 'shard_bytes', 'Estimator',
-           'estimate', 'parse_memory', 'plan_memory']
+           'search', 'plan_memory']
 
 # %% ../../../nbs/api/sharding/planner/planner.ipynb #8352bcfc
 import copy
+import gc
 import io
 import math
+import multiprocessing
 import os
 import pickle
-import re
 import subprocess
 import sys
 import tempfile
 import threading
 import traceback
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -39,7 +42,17 @@ from ...runtime.world import World
 from ..config import RECOMPUTE_MODES, FSDPConfig, config_or_default, fsdp_mesh
 from ..gradients import keeps_whole_gradients
 from ..loading import meta_model
-from .simulation import Bytes, MemoryCurve, shorten, simulate
+from .cards import Card, parse_card
+from dtrain_nb.sharding.planner.simulation import (
+    BATCH_SIZES,
+    Bytes,
+    MemoryCurve,
+    Run,
+    memory_curve,
+    shorten,
+    simulate,
+)
+from ..precision import no_bf16
 from ..wrapper import require_options
 
 # %% ../../../nbs/api/sharding/planner/planner.ipynb #a1bad95d
@@ -61,6 +74,8 @@ class MemorySetting:
         """The recompute mode, and the other options that save memory."""
         config = self.config
         parts = [config.recompute]
+        if config.cache_modulation:
+            parts.append("cache_modulation")
         if config.tile_tokens:
             parts.append(f"tile_tokens={config.tile_tokens}")
         if config.cpu_offload:
@@ -185,10 +200,14 @@ class MemoryPlan:
         if not self.batch_size:
             return [f"Nothing fits on {where}. {self._shortfall(1)}"]
         batch = next(row["batch"] for row in self.rows if row["batch"])
-        return [
+        lines = [
             f"Fastest on {where}: {self.fastest}, up to a batch of {batch}",
             f"Largest batch on {where}: {self.batch_size}, with {self.config}",
         ]
+        has_blocks = any(setting.config.recompute != "none" for setting in self.settings)
+        if has_blocks and not self.fastest.compile:
+            lines.append("For speed add compile=True, which needs a C compiler.")
+        return lines
 
     def __repr__(self) -> str:
         parts = ["\n".join(self._summary()), text_table(_table(self.rows), numbers=True)]
@@ -226,7 +245,7 @@ class PlanRequest:
     build_model: Callable[[], nn.Module]
     build_batch: Callable[[int], Any]
     world_size: int
-    memory: int
+    card: Card
     config: FSDPConfig
     lora: Any = None
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
@@ -278,6 +297,7 @@ class Estimator:
         self.repeats = shorten(self.shallow, request.config)
         self.copies = optimizer_copies(request.optimizer)
         self.curves: dict[FSDPConfig, MemoryCurve] = {}
+        self.run_all: Callable[..., Iterable[Run]] = partial(map, self.run)  # or in parallel
 
     def _batch(self, size: int) -> Any:
         batch = self.request.build_batch(size)
@@ -285,16 +305,26 @@ class Estimator:
             return dict(batch)
         return tuple(batch) if isinstance(batch, list | tuple) else (batch,)
 
+    def run(self, config: FSDPConfig, batch_size: int) -> Run:
+        """One simulated step, which takes a second or two."""
+        request = self.request
+        job = replace(config, compile=False), request.world, request.card, self._batch(batch_size)
+        try:
+            return simulate(self.shallow, self.repeats, *job)
+        except IndexError:  # the model counts its blocks by its config
+            return simulate(self.model, {}, *job)
+
+    def prepare(self, configs: list[FSDPConfig]) -> None:
+        """Work out the curves of those `configs` that have none yet."""
+        new = [config for config in dict.fromkeys(configs) if config not in self.curves]
+        each_twice = [config for config in new for _ in BATCH_SIZES]
+        runs = iter(self.run_all(each_twice, BATCH_SIZES * len(new)))
+        for config in new:
+            self.curves[config] = memory_curve(next(runs), next(runs))
+
     def curve(self, config: FSDPConfig) -> MemoryCurve:
-        """The simulated step, which takes seconds the first time."""
-        if config not in self.curves:
-            eager, world = replace(config, compile=False), self.request.world
-            try:
-                curve = simulate(self.shallow, self.repeats, eager, world, self._batch)
-            except IndexError:  # the model counts its blocks by its config
-                self.shallow, self.repeats = self.model, {}
-                curve = simulate(self.model, {}, eager, world, self._batch)
-            self.curves[config] = curve
+        """The memory through a step."""
+        self.prepare([config])
         return self.curves[config]
 
     def setting(self, config: FSDPConfig) -> MemorySetting:
@@ -320,7 +350,7 @@ class Estimator:
     def fits(self, config: FSDPConfig) -> bool:
         """Whether one sample fits."""
         request, given = self.request, self.request.config
-        budget = USABLE * request.memory
+        budget = USABLE * request.card.memory
         # Moving or shrinking the weights frees no activations, so this can spare a simulation.
         plain = replace(config, cpu_offload=given.cpu_offload, quantize=given.quantize)
         known = self.curves.get(plain)
@@ -344,7 +374,7 @@ def _with_savings(estimator: Estimator, config: FSDPConfig) -> list[FSDPConfig]:
     """`config`, and then as far as the model allows: with tiles, with streaming, with both."""
     request = estimator.request
     configs = [config]
-    tokens = estimator.curve(replace(request.config, recompute="none")).tokens
+    tokens = next(iter(estimator.curves.values())).tokens
     eighth = tokens // request.sequence_degree // 8
     if eighth >= _SMALLEST_TILE and not config.tile_tokens:
         tiled = replace(config, tile_tokens=2 ** int(math.log2(eighth)))
@@ -368,19 +398,28 @@ def _first_that_fits(
     return []
 
 
-def estimate(request: PlanRequest) -> MemoryPlan:
-    """The plan for `request`. This needs a process group of its size."""
-    estimator = Estimator(request)
+def search(estimator: Estimator) -> MemoryPlan:
+    """The plan for the estimator's request."""
+    request = estimator.request
     given = request.config
     has_blocks = estimator.allows(replace(given, recompute="full"))
     modes = RECOMPUTE_MODES if has_blocks else ("none",)
 
     def plan(configs: list[FSDPConfig]) -> MemoryPlan:
         settings = [estimator.setting(config) for config in dict.fromkeys(configs)]
-        return MemoryPlan(settings, request.world_size, request.memory)
+        return MemoryPlan(settings, request.world_size, request.card.memory)
 
-    exact = [replace(given, recompute=mode) for mode in modes]
-    if not any(estimator.fits(config) for config in exact):
+    def in_each_mode(config: FSDPConfig) -> list[FSDPConfig]:
+        configs = [replace(config, recompute=mode) for mode in modes]
+        estimator.prepare(configs)
+        return configs
+
+    cached = replace(given, cache_modulation=True)
+    is_wanted = request.world_size == 1 or not any(map(estimator.fits, in_each_mode(given)))
+    if is_wanted and estimator.allows(cached):
+        given = cached
+    exact = in_each_mode(given)
+    if not any(map(estimator.fits, exact)):
         configs = _with_savings(estimator, given)
         last_resort = replace(configs[-1], cpu_offload=True, recompute=modes[-1])
         fitting = _first_that_fits(estimator, [*configs[1:], last_resort], modes)
@@ -396,18 +435,42 @@ def estimate(request: PlanRequest) -> MemoryPlan:
 
 # %% ../../../nbs/api/sharding/planner/planner.ipynb #5cd6e08c
 def _exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+    def watch() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+_inherited: list[Estimator] = []  # by the forks, since pickling a model is slow
+
+
+def _run_in_fork(config: FSDPConfig, batch_size: int) -> Run:
+    return _inherited[0].run(config, batch_size)
+
+
+def _search_in_parallel(estimator: Estimator) -> MemoryPlan:
+    _inherited.append(estimator)
+    count = min(os.cpu_count() or 1, len(RECOMPUTE_MODES) * len(BATCH_SIZES))
+    with ProcessPoolExecutor(
+        count, multiprocessing.get_context("fork"), _exit_with_parent
+    ) as forks:
+        estimator.run_all = partial(forks.map, _run_in_fork)
+        return search(estimator)
 
 
 def _main(folder: Path) -> None:
     """Estimate the request in `folder`, write the result there, and exit."""
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _exit_with_parent()
+    torch.set_num_threads(1)  # a fork can hang on the threads of its parent
     result: MemoryPlan | ConfigError
     try:
         request = pickle.loads((folder / "request").read_bytes())
         init_fake_process_group(request.world_size)
-        result = estimate(request)
+        estimator = Estimator(request)
+        gc.freeze()
+        gc.enable()
+        result = _search_in_parallel(estimator)
     except ConfigError as error:
         result = error
     except Exception:
@@ -420,6 +483,9 @@ def _main(folder: Path) -> None:
     os._exit(0)  # tearing torch down takes a second
 
 
+_MODULE = "dtrain_nb.sharding.planner.planner"
+
+
 def _estimate_in_subprocess(request: PlanRequest) -> MemoryPlan:
     try:
         pickled = cloudpickle.dumps(request)
@@ -430,7 +496,8 @@ def _estimate_in_subprocess(request: PlanRequest) -> MemoryPlan:
         ) from error
     env = {**os.environ, **dict.fromkeys(VISIBLE_DEVICES.values(), "")}
     env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-    code = "import sys, dtrain_nb.sharding.planner.planner as m; m._main(m.Path(sys.argv[1]))"
+    # Searching the libraries for garbage would take a third of the time of importing them.
+    code = f"import gc, sys; gc.disable(); import {_MODULE} as m; m._main(m.Path(sys.argv[1]))"
     with tempfile.TemporaryDirectory() as name, open(Path(name, "log"), "wb") as log:
         Path(name, "request").write_bytes(pickled)
         command = [sys.executable, "-c", code, name]
@@ -447,21 +514,12 @@ def _estimate_in_subprocess(request: PlanRequest) -> MemoryPlan:
     return result
 
 # %% ../../../nbs/api/sharding/planner/planner.ipynb #bb2170e3
-def parse_memory(memory: str | int) -> int:
-    """The bytes in a size such as "24GB", or in a plain count of bytes."""
-    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([MGT])(?:I?B)?\s*", str(memory).upper())
-    size = float(found[1]) * 1024 ** (2 + "MGT".index(found[2])) if found else memory
-    if not isinstance(size, int | float) or not 2**20 <= size < 2**60:
-        raise ConfigError(f'memory={memory!r} is not the size of a device. Write it as "24GB".')
-    return int(size)
-
-# %% ../../../nbs/api/sharding/planner/planner.ipynb #d7961b06
 def plan_memory(
     build_model: Callable[[], nn.Module],  # builds the model from a config
     build_batch: Callable[[int], Any],  # the arguments of its forward, for so many samples
     *,
     world_size: int,  # the number of devices
-    memory: str | int,  # of each, such as "24GB"
+    memory: str | int,  # of each, such as "24GB", or a card, such as "T4"
     lora: Any = None,  # a peft config, as for `load_sharded`
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,  # gets the parameters
     sequence_degree: int = 1,  # the ranks that share a sample
@@ -485,12 +543,14 @@ def plan_memory(
     for option, function in functions.items():
         if isinstance(function, nn.Module) or not callable(function):
             raise ConfigError(f"{option} must be a function, not a {type(function).__name__}.")
-    config = config_or_default(fsdp_config)
+    config, card = config_or_default(fsdp_config), parse_card(memory)
+    if card.before_ampere and config.mixed_precision_dtype == torch.bfloat16:
+        raise no_bf16(f"A {memory}")
     request = PlanRequest(
         build_model,
         build_batch,
         world_size,
-        parse_memory(memory),
+        card,
         config,
         lora,
         optimizer,

@@ -16,11 +16,16 @@ from dtrain_nb.sharding.planner.planner import (
     MemoryPlan,
     MemorySetting,
     PlanRequest,
-    estimate,
+    search,
 )
-from dtrain_nb.sharding.planner.simulation import shorten, simulate
+from dtrain_nb.sharding.planner.cards import Card, parse_card
+from dtrain_nb.sharding.planner.simulation import BATCH_SIZES, memory_curve, shorten, simulate
 from tests import tiny
 from tests.sharding.common import Homemade, allocated, homemade_inputs, loss_of
+
+
+def estimate(request):
+    return search(Estimator(request))
 
 
 def allocator_peak(config, batch):
@@ -57,7 +62,8 @@ def test_five_blocks_stand_in_for_many(pools):
         model, config = Homemade(depth=8), FSDPConfig(recompute="offload")
         repeats = shorten(model, config) if shortened else {}
         assert len(model.blocks) == (5 if shortened else 8)
-        curve = simulate(model, repeats, config, init_distributed(), homemade_inputs)
+        job = model, repeats, config, init_distributed(), Card(GIB)
+        curve = memory_curve(*(simulate(*job, homemade_inputs(n)) for n in BATCH_SIZES))
         return [(curve.fixed + curve.gradients + n * curve.per_sample).max() for n in (1, 1000)]
 
     short, full = pools(1).call(lambda: (peaks(True), peaks(False)))[0]
@@ -69,7 +75,7 @@ def test_lora_sequence_degree_and_accumulation(pools):
         with patch.object(planner, "RECOMPUTE_MODES", ("none",)):
             build = partial(tiny.build, "llama", num_hidden_layers=1)
             batch = partial(tiny.inputs, "llama", seq=4096)
-            request = PlanRequest(build, batch, 1, 80 * GIB, FSDPConfig(), **options)
+            request = PlanRequest(build, batch, 1, Card(80 * GIB), FSDPConfig(), **options)
             return estimate(request).settings[0].peak(1)
 
     def check():
@@ -91,7 +97,7 @@ def test_cpu_offload_is_offered_only_when_nothing_else_fits(pools):
         def build():
             return nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(64)))  # 16 GiB to train
 
-        request = PlanRequest(build, lambda n: torch.zeros(n, 4096), 1, memory, FSDPConfig())
+        request = PlanRequest(build, lambda n: torch.zeros(n, 4096), 1, Card(memory), FSDPConfig())
         return estimate(request)
 
     small = pools(1).call(plan, 4 * GIB)[0]
@@ -129,7 +135,7 @@ def test_each_option_is_predicted(pools, options, tokens):
             FSDPConfig(recompute="full", **options),
             lambda n: torch.ones(n, tokens, 256),
         )
-        request = PlanRequest(partial(adapted, 256, 6), batch, 1, GIB, config)
+        request = PlanRequest(partial(adapted, 256, 6), batch, 1, Card(GIB), config)
         predicted = sum(Estimator(request).setting(config).peak(4).values())
         model = fsdp_wrapper(adapted(256, 6), config)
         kept = (p for p in model.parameters() if p.requires_grad or not config.cpu_offload)
@@ -145,7 +151,7 @@ def test_exact_options_come_first_and_those_that_round_apart(pools):
     def plan(depth, tokens):
         job = partial(adapted, 4096, depth), lambda n: torch.empty(n, tokens, 4096)
         with patch.object(planner, "RECOMPUTE_MODES", ("none", "full")):
-            return estimate(PlanRequest(*job, 1, 12 * GIB, FSDPConfig()))
+            return estimate(PlanRequest(*job, 1, Card(12 * GIB), FSDPConfig()))
 
     heavy = pools(1).call(plan, 64, 512)[0]  # 16 GiB of weights
     assert heavy.fastest == FSDPConfig(cpu_offload="frozen")
@@ -159,7 +165,7 @@ def test_a_long_sample_gets_tiles(pools):
     def plan():
         job = partial(adapted, 256, 2), lambda n: torch.empty(n, 2**15, 256)
         with patch.object(planner, "RECOMPUTE_MODES", ("none", "full")):
-            request = PlanRequest(*job, 1, 300 * 2**20, FSDPConfig(quantize="int8"))
+            request = PlanRequest(*job, 1, Card(300 * 2**20), FSDPConfig(quantize="int8"))
             return estimate(request)
 
     long = pools(1).call(plan)[0]
@@ -169,10 +175,44 @@ def test_a_long_sample_gets_tiles(pools):
 def test_a_language_models_logits_are_planned_in_chunks(pools):
     def check():
         build = partial(tiny.build, "llama", num_hidden_layers=1, vocab_size=2**17)
-        request = PlanRequest(build, partial(tiny.inputs, "llama", seq=2**15), 1, GIB, FSDPConfig())
+        request = PlanRequest(
+            build, partial(tiny.inputs, "llama", seq=2**15), 1, Card(GIB), FSDPConfig()
+        )
         return sum(Estimator(request).setting(FSDPConfig()).peak(1).values())
 
     assert GIB < pools(1).call(check)[0] < 2 * GIB  # all logits would be 16 GiB in fp32
+
+
+def test_attention_is_planned_with_the_kernel_of_the_card(pools):
+    def activations(card, head_dim, dtype=torch.float16, **settings):
+        build = partial(tiny.build, "llama", num_hidden_layers=1, head_dim=head_dim, **settings)
+        config = FSDPConfig(mixed_precision_dtype=dtype)
+        batch = partial(tiny.inputs, "llama", seq=4096)
+        request = PlanRequest(build, batch, 1, parse_card(card), config)
+        return Estimator(request).setting(config).peak(1)["activations"]
+
+    def check():
+        scores = 4 * 4096**2 * 4  # four heads in fp32
+        assert activations("H100", 16) < activations("T4", 16) < scores / 4  # repeated heads
+        assert activations("H100", 12) < scores / 4 and activations("T4", 12) > scores
+        assert activations("T4", 16, None) < scores / 4
+        assert activations("RTX 4090", 16, attention_dropout=0.1) < scores / 4
+
+    pools(1).call(check)
+
+
+def test_cached_modulation_and_compiling_are_proposed(pools):
+    def plan(targets):
+        from peft import LoraConfig
+
+        job = partial(tiny.build, "qwen_image"), partial(tiny.inputs, "qwen_image")
+        with patch.object(planner, "RECOMPUTE_MODES", ("full",)):
+            lora = LoraConfig(r=2, target_modules=targets)
+            return estimate(PlanRequest(*job, 1, Card(GIB), FSDPConfig(), lora))
+
+    cached, everywhere = pools(1).call(lambda: (plan(["to_q"]), plan("all-linear")))[0]
+    assert cached.fastest.cache_modulation and cached.rounded.fastest.cache_modulation
+    assert not everywhere.fastest.cache_modulation and "compile=True" in repr(cached)
 
 
 def test_a_plan_shows_itself_even_when_nothing_fits():
@@ -192,6 +232,8 @@ def test_a_plan_shows_itself_even_when_nothing_fits():
     [
         ({"memory": 24}, '"24GB"'),
         ({"memory": "lots"}, '"24GB"'),
+        ({"memory": "A100"}, "V100 32GB"),
+        ({"memory": "T4"}, "T4 has no bf16.*float16"),
         ({"world_size": 0}, "at least 1"),
         ({"sequence_degree": 3}, "multiple of sequence_degree=3"),
         ({"build_model": nn.Linear(1, 1)}, "must be a function"),
