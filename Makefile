@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo lab test quick floors lint notebooks pytest export docs bench scaling
+.PHONY: demo lab test quick floors lint notebooks pytest export docs bench gpu gpu-dry-run scaling
 
 demo: $(VENV)/installed-demo  ## Run the quickstart, and write a report to out/
 	$(BIN)/dtrain demo --out out
@@ -62,6 +62,18 @@ docs: $(VENV)/installed-dev  ## Render the site into _docs/, and write README.md
 bench: $(VENV)/installed-dev  ## Run every benchmark, and redraw the performance page
 	$(BIN)/python -m benchmarks
 	$(BIN)/python tools/run_notebooks.py --store nbs/guide/performance.ipynb
+
+# It installs nothing, since a rented machine has a torch of its own, and may have no network.
+gpu:  ## Qualify this machine's card in nine minutes. Run it again for what that left over
+	$(PYTHON) -m tools.qualify
+
+gpu-dry-run: export PYTHONPATH := $(abspath tests/cuda/stand_in)
+gpu-dry-run: export CUDA_VISIBLE_DEVICES = 0
+gpu-dry-run: export MISSING_MODULES = av datasets playwright fastcore xdist
+gpu-dry-run: $(VENV)/installed-dev  ## The same on a simulated card, cut short and then continued
+	rm -rf out/gpu-dry-run
+	-$(BIN)/python -m tools.qualify --toy --out out/gpu-dry-run --seconds 90
+	$(BIN)/python -m tools.qualify --toy --out out/gpu-dry-run --seconds 1500
 
 scaling: $(VENV)/installed-dev  ## Train on 1, 2, 4 and 8 GPUs
 	$(BIN)/python -m benchmarks.gpu_scaling

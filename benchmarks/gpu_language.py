@@ -1,10 +1,7 @@
-"""Llama 8B on one GPU: a step beside stock transformers and Liger, a packed row, and 256k tokens.
+"""Llama 8B on one GPU: a step beside Liger and stock transformers, a packed row, 256k tokens."""
 
-`--dry-run` runs every recipe but Liger's on a tiny model on the CPU, and stores nothing.
-"""
-
-import sys
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -12,15 +9,22 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.report import Row, report
-from benchmarks.workloads import median_seconds, need_gpu
-from dtrain_nb import FSDPConfig, causal_lm_loss, fsdp_wrapper, init_distributed, launch
+from benchmarks.workloads import (
+    LLAMA_1B,
+    alone,
+    card_gib,
+    enable_checkpointing,
+    half_precision,
+    median_seconds,
+    need_gpu,
+)
+from dtrain_nb import FSDPConfig, causal_lm_loss, fsdp_wrapper, init_distributed
 from dtrain_nb.runtime.devices import memory_peak
 from dtrain_nb.runtime.tensors import upload
 
 LLAMA_8B = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-CARD_GIB = 80e9 / 2**30
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,16 @@ class Job:
     tiny: bool = False
 
 
+def fits_8b():
+    return card_gib() > 70
+
+
 def build(job, device):
     torch.manual_seed(0)
-    sizes = TINY if job.tiny else LLAMA_8B
+    sizes = TINY if job.tiny else LLAMA_8B if fits_8b() else LLAMA_1B
     config = LlamaConfig(num_hidden_layers=job.layers, max_position_embeddings=job.tokens, **sizes)
     with device:
-        dtype = torch.bfloat16 if job.lora else torch.float32
+        dtype = half_precision() if job.lora else torch.float32
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     adapter = LoraConfig(r=16, target_modules="all-linear")
     return (get_peft_model(model, adapter) if job.lora else model).train()
@@ -56,16 +64,16 @@ def row_of(job, device):
 
 
 def ours(job, device, **options):
-    model = fsdp_wrapper(build(job, device), FSDPConfig(**{"recompute": "full", **options}))
+    config = FSDPConfig(mixed_precision_dtype=half_precision(), **{"recompute": "full", **options})
+    model = fsdp_wrapper(build(job, device), config)
     return model, lambda batch: causal_lm_loss(model, batch)[0]
 
 
 def stock(job, device):
-    model = build(job, device)
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model := build(job, device))
 
     def loss(batch):
-        with torch.autocast(device.type, torch.bfloat16):
+        with torch.autocast(device.type, half_precision()):
             return model(**batch, use_cache=False).loss
 
     return model, loss
@@ -78,7 +86,7 @@ def liger(job, device):
     return stock(job, device)
 
 
-def on_rank(recipe, job, options):
+def on_rank(recipe, job, **options):
     device = init_distributed().device
     (model, loss), batch = recipe(job, device, **options), row_of(job, device)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
@@ -92,49 +100,53 @@ def on_rank(recipe, job, options):
     return seconds, memory_peak(device) / 2**30
 
 
-def main(dry_run):
-    def measure(recipe, job, **options):
-        """Seconds a step and peak GiB, in a process of its own, as Liger patches classes."""
-        if dry_run:
-            job = replace(job, tokens=128, layers=1, document=job.document and 16)
-            job, options = replace(job, rounds=1, tiny=True), options | {"compile": False}
-        given = options if recipe is ours else {}
-        return launch(on_rank, recipe, job, given, num_processes=1)[0]
+def comparisons(measure, toy=False):
+    """Functions that each return some rows, the most telling first."""
+    has_liger = find_spec("liger_kernel") and not toy
+    peers = ({"Liger": liger} if has_liger else {}) | {"stock transformers": stock}
 
-    peers = {"stock transformers": stock}
-    if not dry_run:
-        need_gpu()
-        if not find_spec("liger_kernel"):
-            sys.exit("This benchmark's peer is Liger: pip install liger-kernel.")
-        peers["Liger"] = liger
+    def run(recipe, job, **options):
+        if toy:
+            job = Job(128, 1, job.lora, job.document and 16, rounds=1, tiny=True)
+        return dict(zip(("s", "GiB"), measure(on_rank, recipe, job, **options), strict=True))
+
+    def compare(what, job, unit, targets, **options):
+        mine = run(ours, job, **options)[unit]
+        return [
+            Row(what, mine, run(recipe, job)[unit], name, unit, targets.get(name))
+            for name, recipe in peers.items()
+        ]
+
+    def longest():
+        peak = run(ours, replace(long, tokens=262_144), **lean)["GiB"]
+        return [Row("LoRA at 256k tokens, peak", peak, card_gib(), "the card", "GiB", 1.0)]
+
     whole, packed = Job(8192), Job(16_384, document=512)
     long = Job(32_768, layers=32, lora=True, rounds=1)
-    lean = {"recompute": "offload", "tile_tokens": 32 if dry_run else 8192}
-    works = [  # what, the job, our options, the unit, and the target beside each peer
-        ("8,192 tokens", whole, {"compile": True}, "s", {"Liger": 1.1}),
-        ("The same in FP8", whole, {"compile": True, "fp8_matmul": True}, "s", {"Liger": 1.35}),
-        ("A packed row of 16,384", packed, {"compile": True}, "s", {"stock transformers": 1.5}),
-        ("LoRA at 32k tokens, peak", long, lean, "GiB", {}),
+    lean = {"recompute": "offload", "tile_tokens": 32 if toy else 8192}
+    fast = partial(compare, compile=True)
+    fp8 = partial(fast, "8,192 tokens in FP8", whole, "s", {"Liger": 1.35}, fp8_matmul=True)
+    return [
+        partial(fast, "8,192 tokens", whole, "s", {"Liger": 1.1}),
+        partial(fast, "A packed row of 16,384", packed, "s", {"stock transformers": 1.5}),
+        *([fp8] if torch.cuda.get_device_capability() >= (8, 9) else []),
+        partial(compare, "LoRA at 32k tokens, peak", long, "GiB", {}, **lean),
+        *([longest] if fits_8b() else []),
     ]
-    theirs = {(n, job): measure(r, job) for n, r in peers.items() for job in (whole, packed, long)}
-    rows = []
-    for what, job, options, unit, targets in works:
-        mine, at = measure(ours, job, **options), ("s", "GiB").index(unit)
-        rows += [Row(what, mine[at], theirs[n, job][at], n, unit, targets.get(n)) for n in peers]
-    peak = measure(ours, replace(long, tokens=262_144), **lean)[1]
-    rows.append(Row("LoRA at 256k tokens, peak", peak, CARD_GIB, "an 80 GB card", "GiB", 1.0))
-    if dry_run:
-        print(f"All recipes ran, for {len(rows)} rows.")
-        return
-    method = (
-        "Forward, backward and fused AdamW on one row, with random weights. Timed: 8 of Llama 8B's "
-        "layers with its embedding and head, all trained, fp32 weights, bf16 compute, every layer "
-        "recomputed; ours with compiled blocks; median of 10. Packed documents average 512 tokens. "
-        "LoRA: all 32 layers in bf16, rank 16; ours with recompute='offload' and tile_tokens=8192, "
-        "which at 256k tokens takes 64 GiB of host memory."
+
+
+def method():
+    return (
+        "Forward, backward and fused AdamW on one row, with random weights, computing in "
+        f"{half_precision()}. Timed: 8 layers of Llama {'8B' if fits_8b() else '1B'} with its "
+        "embedding and head, all trained, fp32 weights, every layer recomputed; ours with compiled "
+        "blocks; median of 10. Packed documents average 512 tokens. LoRA: 32 layers, rank 16; ours "
+        "with recompute='offload' and tile_tokens=8192, which at 256k tokens takes 64 GiB of host "
+        "memory. Liger is measured where liger-kernel is installed."
     )
-    report("gpu_language", rows, method, "cuda")
 
 
 if __name__ == "__main__":
-    main("--dry-run" in sys.argv)
+    need_gpu()
+    rows = [row for compare in comparisons(cache(alone)) for row in compare()]
+    report("gpu_language", rows, method(), "cuda")

@@ -10,7 +10,7 @@ from torch.utils.benchmark import Timer
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.report import Row, report
-from benchmarks.workloads import need_gpu
+from benchmarks.workloads import LLAMA_1B, enable_checkpointing, need_gpu
 from dtrain_nb import SequenceParallel
 from dtrain_nb.attention.algorithms.partition import Partition
 from dtrain_nb.attention.algorithms.passes import Backward, Forward, plan_for
@@ -18,16 +18,6 @@ from dtrain_nb.attention.kernels.adapters import Flash
 from dtrain_nb.attention.kernels.dispatch import KERNELS
 
 RANKS, TOKENS, STEP_TOKENS = 8, 65_536, 32_768
-LLAMA_1B = {
-    "vocab_size": 128_256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": STEP_TOKENS,
-    "tie_word_embeddings": True,
-}
 
 
 def milliseconds(run):
@@ -76,10 +66,11 @@ def speed_rows():
 
 
 def peak_gib(split):
+    config = LlamaConfig(num_hidden_layers=16, max_position_embeddings=STEP_TOKENS, **LLAMA_1B)
     with torch.device("cuda"):
-        model = LlamaForCausalLM(LlamaConfig(**LLAMA_1B)).bfloat16()
+        model = LlamaForCausalLM(config).bfloat16()
         ids = torch.randint(LLAMA_1B["vocab_size"], (1, STEP_TOKENS))
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     if split:
         sp = SequenceParallel("data_parallel")

@@ -25,6 +25,11 @@ class Row:
     def ratio(self) -> float:
         return self.peer / self.ours if self.ours else float("inf")
 
+    def __str__(self) -> str:
+        target = "" if self.target is None else f" (target {self.target:.3g})"
+        peer = f"{self.peer_name}: {self.peer:.4g} {self.unit}"
+        return f"{self.what}: {self.ours:.4g} {self.unit}; {peer}; ratio {self.ratio:.2f}{target}"
+
 
 def hardware(device: str = "cpu") -> str:
     info = Path("/proc/cpuinfo")
@@ -41,12 +46,7 @@ def hardware(device: str = "cpu") -> str:
 
 def report(name: str, rows: list[Row], method: str, device: str = "cpu") -> None:
     """Print the rows and write them to `results/<name>.json`."""
-    for row in rows:
-        target = "" if row.target is None else f" (target {row.target:g})"
-        print(
-            f"{row.what}: {row.ours:.4g} {row.unit}; {row.peer_name}: {row.peer:.4g} {row.unit}; "
-            f"ratio {row.ratio:.2f}{target}"
-        )
+    print(*rows, sep="\n")
     RESULTS.mkdir(exist_ok=True)
     record = {
         "hardware": hardware(device),

@@ -3,17 +3,35 @@
 import statistics
 import sys
 import time
+from functools import partial
 
 import torch
 
-from dtrain_nb import init_distributed
-from dtrain_nb.runtime.devices import synchronize
+from dtrain_nb import init_distributed, launch
+from dtrain_nb.runtime.devices import supports_bf16, synchronize
+from dtrain_nb.runtime.tensors import upload
+
+LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192}
+LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
 
 
 def need_gpu():
     if not torch.cuda.device_count():
         print("Not measured: this benchmark needs a CUDA device.")
         sys.exit(0)
+
+
+def card_gib():
+    return torch.cuda.get_device_properties(0).total_memory / 2**30
+
+
+def half_precision():
+    return torch.bfloat16 if supports_bf16(torch.device("cuda", 0)) else torch.float16
+
+
+def alone(function, *args, **options):
+    """Call it in a new process, so that it has a peak of its own, and patches nothing for others."""
+    return launch(partial(function, *args, **options), num_processes=1)[0]
 
 
 def qwen_image(blocks=60, heads=24):
@@ -67,7 +85,7 @@ def pixart_batch(n):
 def stepper(model, optimizer, batch):
     """A function that takes one training step on `batch`."""
     device = init_distributed().device
-    batch = {key: v.to(device) if torch.is_tensor(v) else v for key, v in batch.items()}
+    batch = {key: upload(v, device) if torch.is_tensor(v) else v for key, v in batch.items()}
 
     def step():
         model(**batch)[0].float().square().mean().backward()

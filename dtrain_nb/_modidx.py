@@ -5283,6 +5283,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'dtrain_nb/runtime/internals/fsdp_state.py'),
                                                         'dtrain_nb.runtime.internals.fsdp_state.parameter_groups': ( 'api/runtime/internals/fsdp_state.html#parameter_groups',
                                                                                                                      'dtrain_nb/runtime/internals/fsdp_state.py'),
+                                                        'dtrain_nb.runtime.internals.fsdp_state.put_in_place': ( 'api/runtime/internals/fsdp_state.html#put_in_place',
+                                                                                                                 'dtrain_nb/runtime/internals/fsdp_state.py'),
                                                         'dtrain_nb.runtime.internals.fsdp_state.reading_from': ( 'api/runtime/internals/fsdp_state.html#reading_from',
                                                                                                                  'dtrain_nb/runtime/internals/fsdp_state.py'),
                                                         'dtrain_nb.runtime.internals.fsdp_state.reduce_in_order': ( 'api/runtime/internals/fsdp_state.html#reduce_in_order',

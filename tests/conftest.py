@@ -1,5 +1,7 @@
 import gc
 import os
+import re
+from functools import cache
 
 import diffusers.models.transformers  # noqa: F401  (pools then import it once for all their ranks)
 import pytest
@@ -8,21 +10,36 @@ import torch
 from dtrain_nb import Pool
 from dtrain_nb.pool import cluster
 from tests.kernel import Kernel
+from tests.tiny import SIMULATED
 
 # cuDNN would run fp32 convolutions in TF32, which rounds far above the tolerances of these tests.
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 # These have the slowest files. They go first, so that no worker is left to finish one alone.
-SLOW_FOLDERS = {"cli", "npu", "pool"}
+SLOW_FOLDERS = {"cli", "cuda", "npu", "pool"}
+
+
+@cache
+def has_gpu_tests(path):
+    return bool(re.search(r"mark\.gpu|\bDEVICES\b", path.read_text()))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that it needs, since others take libraries that it doesn't."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return not has_gpu_tests(collection_path) or None
 
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # the libraries are imported by now, and needn't be searched for garbage
     items.sort(key=lambda item: SLOW_FOLDERS.isdisjoint(item.path.parts[-3:]))
-    if not torch.cuda.device_count():
-        for item in items:
-            if item.get_closest_marker("gpu"):
+    for item in items:
+        if marker := item.get_closest_marker("gpu"):
+            assert has_gpu_tests(item.path), f"-m gpu would miss {item.nodeid}"
+            if not torch.cuda.device_count():
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+            elif SIMULATED and marker.kwargs:
+                item.add_marker(pytest.mark.skip(reason=f"needs a real {marker.kwargs['real']}"))
 
 
 @pytest.fixture

@@ -1,7 +1,10 @@
 """Stock models that run in milliseconds, with inputs for them. All of it is seeded."""
 
+import sys
+
 import torch
 
+SIMULATED = "simulated_cuda" in sys.modules  # the cards are those of tests/cuda/stand_in
 DIFFUSION = ("qwen_image", "pixart", "flux", "wan")
 LANGUAGE = ("llama", "mistral", "qwen2")
 NAMES = DIFFUSION + LANGUAGE

@@ -93,6 +93,8 @@ def dequantize_rows(
     """The rows that these bytes stand for. In fp32 they are exact."""
     wide = torch.float32 if dtype == torch.float16 else dtype  # small scales underflow in fp16
     scales = scales.view(torch.bfloat16).to(wide)
+    if format != "nf4":  # inductor doesn't broadcast a dynamic size that only works out as 1
+        scales = scales[:, 0, None]
     if format == "int8":
         if wide == dtype or torch.compiler.is_compiling():
             return (codes.view(torch.int8) * scales).to(dtype)

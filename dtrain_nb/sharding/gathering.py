@@ -84,6 +84,8 @@ class Gatherer:
             self.carried = set(self.blocks)
             self.show(True)
         elif self.root:
+            # Or the first pass would differ from later ones, and blocks be compiled for each.
+            fsdp_state.put_in_place(self.model, self.blocks)
             self.carried = set(filter(fsdp_state.is_frozen_in_place, self.blocks))
 
     def end_pass(self) -> None:

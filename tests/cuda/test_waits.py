@@ -18,7 +18,7 @@ from dtrain_nb.attention import agreement
 from dtrain_nb.checkpoint import files
 from dtrain_nb.metrics.values import LoggedValues
 from dtrain_nb.pool.recovery.repair import StepTracker
-from dtrain_nb.pool.worker.profiler import profile
+from dtrain_nb.pool.worker import profiler
 from dtrain_nb.runtime.mesh import current_mesh
 from tests import tiny
 from tests.sharding.common import Homemade, fp32, homemade_inputs, loss_of, share, with_lora
@@ -168,7 +168,10 @@ def recovering(_):
 
 
 def profiling(_):
-    profile(lambda: torch.ones(1, device="cuda"), dt.init_distributed(), all_ranks=False)
+    # torch's profiler needs CUPTI for a card.
+    stubs = {"_events_of": lambda _: [], "summarize": lambda *_: ({}, {})}
+    with patch("torch.profiler.profile"), patch.multiple(profiler, **stubs):
+        profiler.profile(lambda: torch.ones(1, device="cuda"), dt.init_distributed(), False)
     assert torch.cuda.current_stream().query()
 
 

@@ -45,7 +45,9 @@ def test_the_report_names_the_straggler_and_saves_a_trace(kernel):
     assert sorted(reduces) == ["rank 0"] * 4 + ["rank 1"] * 4
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real="CUPTI"))]
+)
 def test_each_wait_lands_in_its_column(pools, device):
     first, second = profiles_of(pools(2, device), SLOW_DATA + "time.sleep(0.5)")
     assert second.seconds["data"] >= 2 > first.seconds["data"]

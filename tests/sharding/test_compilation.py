@@ -13,7 +13,6 @@ from dtrain_nb import FSDPConfig, fsdp_wrapper
 from dtrain_nb.sharding import compilation
 from tests import tiny
 from tests.sharding.common import (
-    DEVICES,
     allocated,
     assert_same_step,
     fp32,
@@ -75,7 +74,9 @@ def test_falling_back_is_said_once_and_stays_exact(pools):
     pools(1).call(check)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real="Triton"))]
+)
 def test_without_gradients_inductor_gives_the_same_bits(pools, device):
     def check():
         model = fsdp_wrapper(stack(), FSDPConfig(compile=True, recompute="offload"))

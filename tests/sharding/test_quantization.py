@@ -132,7 +132,8 @@ def test_int8_is_dequantized_by_one_kernel(dtype):
     layer = quantized_linear("int8", dtype=dtype)
     with Calls() as calls:
         weight = layer.weight
-    kernels = [name for name, _ in calls.seen if not any(w in name for w in ("view", "empty"))]
+    free = "view", "empty", "detach", "select", "unsqueeze", "slice"
+    kernels = [name for name, _ in calls.seen if not any(word in name for word in free)]
     assert kernels[-1].startswith("aten::mul") and len(kernels) == 1 + (dtype == torch.float16)
     assert torch.equal(weight, layer.dequantize(torch.float32).to(dtype))
 

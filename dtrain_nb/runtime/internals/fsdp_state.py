@@ -8,9 +8,9 @@ __all__ = ['parameter_groups', 'shards_in', 'managed_parameters', 'is_managed', 
            'show', 'show_shards', 'show_copies_when_needed', 'replaced_parameter', 'before_reduction',
            'reduce_in_order', 'fill_unused', 'forward_order', 'after_backward', 'reductions', 'set_reductions',
            'awaits_all_reduce', 'empty_backward', 'drop_gradients', 'flat_shards', 'store_in', 'around_all_gather',
-           'reading_from', 'use_frozen_in_place', 'own_group', 'is_frozen_in_place', 'skip_hooks', 'follow_gathering',
-           'backward_hook', 'missing_bytes', 'gather_all', 'staying_gathered', 'in_forward', 'in_backward',
-           'gradient_counts', 'clear_gradients', 'reset_step']
+           'reading_from', 'use_frozen_in_place', 'own_group', 'put_in_place', 'is_frozen_in_place', 'skip_hooks',
+           'follow_gathering', 'backward_hook', 'missing_bytes', 'gather_all', 'staying_gathered', 'in_forward',
+           'in_backward', 'gradient_counts', 'clear_gradients', 'reset_step']
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9be0f251
 import sys
@@ -341,6 +341,21 @@ def use_frozen_in_place(groups: list[Any], skip: Collection[nn.Parameter] = ()) 
 def own_group(module: Any) -> Any:
     """The group of the sharded `module` itself, or None if only its parts have parameters."""
     return next(iter(_groups_of(module._get_fsdp_state())), None)
+
+
+def put_in_place(model: Any, groups: list[Any]) -> None:
+    """Give the `groups` that `use_frozen_in_place` covers their first all-gather, ahead of use."""
+
+    def is_due(entry: Any) -> bool:
+        is_covered = "init_all_gather_outputs" in vars(entry)
+        return is_covered and not entry.all_gather_outputs and not entry.sharded_param.requires_grad
+
+    for group in groups:
+        if all(map(is_due, group.fsdp_params)):
+            model._get_fsdp_state()._lazy_init()
+            group.unshard()
+            group.wait_for_unshard()
+            group.reshard()
 
 
 def is_frozen_in_place(group: Any) -> bool:

@@ -10,6 +10,7 @@ from dtrain_nb import ConfigError, SequenceParallel
 from dtrain_nb.attention.algorithms import masks, p2p, passes
 from dtrain_nb.runtime.internals.torch_tracing import FlopCounter
 from tests.attention.reference import SPLITTING, case_error, case_errors, failures
+from tests.tiny import SIMULATED
 
 
 @pytest.mark.parametrize("algo", SPLITTING)
@@ -191,8 +192,9 @@ def test_bad_tensors_are_named():
 @pytest.mark.parametrize("algo", SPLITTING)
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_algorithm_is_exact_on_nccl(pools, ranks, algo):
+    seeds, longest = (range(2), 40) if SIMULATED else (range(16), 1200)  # across kernels' tiles
     for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 1e-4), (torch.half, 1e-2)):
         results = pools(ranks, "cuda").call(
-            case_errors, algo, range(16), longest=1200, device="cuda", dtype=dtype
+            case_errors, algo, seeds, longest=longest, device="cuda", dtype=dtype
         )
         assert not failures(results, tolerance)

@@ -1,5 +1,6 @@
 """With this folder on PYTHONPATH, a CPU build of torch finds simulated cards when it is imported."""
 
+import os
 import runpy
 import sys
 from importlib.machinery import PathFinder
@@ -19,5 +20,7 @@ class TorchFinder:
 
 
 sys.meta_path.insert(0, TorchFinder())
+# As on a machine that lacks them.
+sys.modules.update(dict.fromkeys(os.environ.get("MISSING_MODULES", "").split()))
 # Python runs only the first file of this name.
 runpy.run_path(str(Path(__file__).parents[3] / "tools/startup/sitecustomize.py"))

@@ -344,7 +344,10 @@ dist.all_reduce(x); x.sum().item()
 
 @pytest.mark.parametrize(
     ("device", "code"),
-    [("cpu", PRINTED + FAILED_CARD), pytest.param("cuda", OUT_OF_RANGE, marks=pytest.mark.gpu)],
+    [
+        ("cpu", PRINTED + FAILED_CARD),
+        pytest.param("cuda", OUT_OF_RANGE, marks=pytest.mark.gpu(real="card")),
+    ],
 )
 def test_a_device_side_assert_is_named_once(capsys, no_preload, device, code):
     with Pool(2, device, share_devices=device != "cpu") as pool:

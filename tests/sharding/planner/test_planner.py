@@ -9,6 +9,7 @@ from torch import nn
 
 from dtrain_nb import ConfigError, FSDPConfig, fsdp_wrapper, init_distributed, plan_memory
 from dtrain_nb.sharding.planner import planner
+from dtrain_nb.sharding.planner.cards import Card, parse_card
 from dtrain_nb.sharding.planner.planner import (
     GIB,
     USABLE,
@@ -18,7 +19,6 @@ from dtrain_nb.sharding.planner.planner import (
     PlanRequest,
     search,
 )
-from dtrain_nb.sharding.planner.cards import Card, parse_card
 from dtrain_nb.sharding.planner.simulation import BATCH_SIZES, memory_curve, shorten, simulate
 from tests import tiny
 from tests.sharding.common import Homemade, allocated, homemade_inputs, loss_of

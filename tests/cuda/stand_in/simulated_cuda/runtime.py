@@ -21,6 +21,11 @@ class Stream(torch.Stream):
         index = torch.cuda._get_device_index(device, optional=True)
         return super().__new__(cls, torch.device("cuda", index), priority=priority)
 
+    def record_event(self, event=None):
+        event = event or Event()
+        event.record(self)
+        return event
+
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
@@ -118,6 +123,7 @@ def install():
         _exchange_device=exchange_device,
         _maybe_exchange_device=partial(exchange_device, select=C._accelerator_setDeviceIndex),
     )
+    C._nccl_version = lambda: 2 << 32 | 27 << 16
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.backends.cudnn.version = lambda: simulated_cuda.card.cudnn
     torch.UntypedStorage.resize_ = resize_storage
