@@ -69,7 +69,7 @@ gpu:  ## Qualify this machine's card in nine minutes. Run it again for what that
 
 gpu-dry-run: export PYTHONPATH := $(abspath tests/cuda/stand_in)
 gpu-dry-run: export CUDA_VISIBLE_DEVICES = 0
-gpu-dry-run: export MISSING_MODULES = av datasets playwright fastcore xdist
+gpu-dry-run: export MISSING_MODULES = av datasets playwright fastcore
 gpu-dry-run: $(VENV)/installed-dev  ## The same on a simulated card, cut short and then continued
 	rm -rf out/gpu-dry-run
 	-$(BIN)/python -m tools.qualify --toy --out out/gpu-dry-run --seconds 90

@@ -27,6 +27,11 @@ def blocks_that_fit():
     return min(60, int((card_gib() - 8) / 0.66))
 
 
+def is_cached():
+    """In fp16 too few noise levels repeat."""
+    return half_precision() == torch.bfloat16
+
+
 def outline(toy):
     with empty_parameters():
         return qwen_image(blocks=2, heads=1) if toy else qwen_image(blocks_that_fit())
@@ -61,7 +66,7 @@ def stock(toy):
 
 
 def ours(toy, **options):
-    tuned = {"recompute": "full", "compile": True, "cache_modulation": True}
+    tuned = {"recompute": "full", "compile": True, "cache_modulation": is_cached()}
     config = FSDPConfig(mixed_precision_dtype=half_precision(), **tuned, **options)
     model = fsdp_wrapper(build(toy), config)
     return timed(model, model, toy)
@@ -70,7 +75,8 @@ def ours(toy, **options):
 def copy_seconds(toy):
     """How long the streamed weights take from pinned memory to the card, once for each pass."""
     blocks, device = outline(toy).transformer_blocks, torch.device("cuda", 0)
-    size = sum(p.numel() for name, p in blocks[0].named_parameters() if "_mod." not in name)
+    weights = blocks[0].named_parameters()
+    size = sum(p.numel() for name, p in weights if not (is_cached() and "_mod." in name))
     host = host_buffer((size,), half_precision(), device)
     target = torch.empty_like(host, device=device)
     return 2 * len(blocks) * median_seconds([lambda: target.copy_(host, non_blocking=True)], 10)[0]
@@ -105,10 +111,10 @@ def comparisons(measure, toy=False):
 
 def method():
     return (
-        f"{blocks_that_fit()} of the 60 blocks with random weights in {half_precision()}, one image "
+        f"{blocks_that_fit()} of the 60 blocks, with random {half_precision()} weights, one image "
         "of 1024 px with 256 text tokens, rank 16 on the attention projections, fused AdamW, each "
-        "block checkpointed. Ours has compile=True, and cache_modulation=True with its cache "
-        "filled. Stock is diffusers with peft, an fp32 adapter and autocast. A streamed step "
+        "block checkpointed. Ours has compile=True, and in bf16 cache_modulation=True with its "
+        "cache filled. Stock is diffusers with peft, an fp32 adapter and autocast. A streamed step "
         "stands beside the longer of an unstreamed one and the copy of its weights. Median of 10 "
         "steps. The peak is their max_memory_allocated. It takes 60 GB of host memory."
     )

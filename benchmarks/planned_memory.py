@@ -48,6 +48,7 @@ if __name__ == "__main__":
     method = (
         "Predictions from a simulated step, not measurements. LoRA of rank 16 on the attention "
         "projections, with AdamW. Qwen-Image: one image of 1024 px, recompute='full', "
-        "cache_modulation=True. Llama: one row of 262,144 tokens, recompute='offload', tiles of 32,768."
+        "cache_modulation=True. Llama: one row of 262,144 tokens, recompute='offload', tiles "
+        "of 32,768."
     )
     report("planned_memory", rows, method)

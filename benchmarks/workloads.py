@@ -30,7 +30,7 @@ def half_precision():
 
 
 def alone(function, *args, **options):
-    """Call it in a new process, so that it has a peak of its own, and patches nothing for others."""
+    """Call it in a new process, where its peak and its patches are its own."""
     return launch(partial(function, *args, **options), num_processes=1)[0]
 
 

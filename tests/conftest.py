@@ -25,7 +25,7 @@ def has_gpu_tests(path):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` imports only the files that it needs, since others take libraries that it doesn't."""
+    """`-m gpu` imports only the files that it runs, so that it needs fewer libraries."""
     if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
         return not has_gpu_tests(collection_path) or None
 

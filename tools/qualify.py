@@ -182,7 +182,7 @@ def main() -> int:
     if not torch.cuda.device_count():
         sys.exit(f"{sys.executable} finds no CUDA device. Name another with make gpu PYTHON=...")
 
-    folder, deadline = args.out / folder_name(), started + args.seconds
+    folder, deadline = args.out.resolve() / folder_name(), started + args.seconds
     folder.mkdir(parents=True, exist_ok=True)
     # A share keeps up to ten ranks, each with a context on the card.
     gib = torch.cuda.get_device_properties(0).total_memory >> 30

@@ -193,9 +193,9 @@ def test_gathered_follows_changes_and_survives_errors(pools):
                 torch.testing.assert_close(model(**batch), plain(**batch))
             with torch.enable_grad():
                 model(**batch)
-        with pytest.raises(ZeroDivisionError), dt.gathered(model):
-            with model.blocks[1].register_forward_hook(lambda *_: 1 / 0):
-                model(**batch)
+        failing = model.blocks[1].register_forward_hook(lambda *_: 1 / 0)
+        with failing, pytest.raises(ZeroDivisionError), dt.gathered(model):
+            model(**batch)
         assert_same_step(model, plain, batch)
         model.zero_grad()
         loss = loss_of(model, batch)
@@ -211,9 +211,9 @@ def test_generate_gathers_once_unless_a_rank_has_no_room(pools):
     def gathers(free):
         model, ids = dt.fsdp_wrapper(tiny.build("llama"), fp32()), torch.arange(3, 7)[None]
         options = {"max_new_tokens": 3 + dist.get_rank(), "min_new_tokens": 3, "pad_token_id": 0}
-        with patch.object(gathering, "memory_free", lambda _: free[dist.get_rank()]):
-            with collectives() as found:
-                text = model.generate(ids, **options)
+        room = patch.object(gathering, "memory_free", lambda _: free[dist.get_rank()])
+        with room, collectives() as found:
+            text = model.generate(ids, **options)
         assert text.equal(tiny.build("llama").generate(ids, **options))
         return found["allgather_base"]
 

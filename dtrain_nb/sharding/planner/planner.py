@@ -415,7 +415,9 @@ def search(estimator: Estimator) -> MemoryPlan:
         return configs
 
     cached = replace(given, cache_modulation=True)
-    is_wanted = request.world_size == 1 or not any(map(estimator.fits, in_each_mode(given)))
+    # Several ranks would each hold the layers whole, and only in bf16 do noise levels repeat.
+    is_free = request.world_size == 1 and given.mixed_precision_dtype == torch.bfloat16
+    is_wanted = is_free or not any(map(estimator.fits, in_each_mode(given)))
     if is_wanted and estimator.allows(cached):
         given = cached
     exact = in_each_mode(given)

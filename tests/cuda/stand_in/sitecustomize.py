@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, a CPU build of torch finds simulated cards when it is imported."""
+"""With this folder on PYTHONPATH, a CPU build of torch finds simulated cards."""
 
 import os
 import runpy

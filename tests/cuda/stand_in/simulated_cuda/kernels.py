@@ -211,7 +211,7 @@ def cudnn_backward(grad, q, k, v, out, lse, seed, _, bias, *rest, scale=None):
 
 
 def one_dtype(input, *rest):
-    """native/cuda/layer_norm_kernel.cu and group_norm_kernel.cu read weights as the input's type."""
+    """layer_norm_kernel.cu and group_norm_kernel.cu read weights as the input's type."""
     for weight in filter(torch.is_tensor, rest):
         require(weight.dtype == input.dtype, f"expected scalar type {input.dtype}")
 

@@ -39,6 +39,7 @@ def collective(*args):
 def install():
     distributed_c10d._NCCL_AVAILABLE, distributed_c10d.ProcessGroupNCCL = True, Backend
     distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
+    dist.Logger.set_runtime_stats_and_log = lambda _: None  # DDP's timer is in CUDA builds only
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and name != "c10d::monitored_barrier_":
             before_kernel(name, collective)

@@ -1,4 +1,4 @@
-"""`torch.cuda`. Its Python code runs as it is, on these in place of what a CUDA build has in C++."""
+"""`torch.cuda`. Its Python code runs as it is, on these in place of a CUDA build's C++."""
 
 import ctypes
 from functools import partial
