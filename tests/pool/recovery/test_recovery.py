@@ -108,7 +108,9 @@ def test_gradients_are_exact_after_a_failure_anywhere(pools, quick, kind, device
     pool.run("del model, optimizers; import gc; gc.collect();")
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real="NCCL"))]
+)
 def test_fifty_failures_on_a_hybrid_mesh_leak_nothing(pools, quick, device):
     pool, counts = pools(4, device), []
     set_up(pool, "fsdp")

@@ -23,6 +23,10 @@ extern "C" {  // shared with runtime.py
 int64_t capacity, allocated[DEVICES], peak[DEVICES];
 bool has_context[DEVICES], refuse_syncs;
 GeneratorImpl* generator;
+
+int PyGILState_Check();  // Python's own, declared here so that its headers aren't needed
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
 }
 
 namespace {
@@ -194,6 +198,9 @@ void draw_on_card(const c10::OperatorHandle& op, Stack* stack) {
 void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const auto& name = schema.name();
+  // gloo's threads take the GIL while they hold its queue.
+  void* python = name.starts_with("c10d") && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  auto back_to_python = c10::make_scope_exit([&] { if (python) PyEval_RestoreThread(python); });
   bool indexes = name == "aten::index" || name == "aten::_index_put_impl_";
   bool reads_back = op.hasTag(Tag::data_dependent_output) || name == "c10d::barrier";
   reads_back |= op.hasTag(Tag::dynamic_output_shape) && !indexes;

@@ -84,6 +84,11 @@ def resize_storage(storage, size, stock=torch.UntypedStorage.resize_):
     return storage
 
 
+def clone_storage(storage):
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return whole.clone().untyped_storage()
+
+
 def without_triton(function=None, stock=torch.compile, **options):
     """`torch.compile`, which traces and partitions as under inductor, but writes no kernels."""
     from torch._functorch import config
@@ -127,4 +132,5 @@ def install():
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.backends.cudnn.version = lambda: simulated_cuda.card.cudnn
     torch.UntypedStorage.resize_ = resize_storage
+    torch.UntypedStorage.clone = clone_storage
     torch.compile = without_triton
