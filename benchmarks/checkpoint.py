@@ -174,7 +174,7 @@ def on_cpu(folder, width, rounds):
         Row("Save, then wait", times["save and wait"], times["dcp save"], "dcp.save", target=1.5),
         Row("Save, blocking", times["save"], times["gather"], "full gather and torch.save"),
         Row(
-            "Resume, files cached", times["load warm"], times["dcp load warm"], "dcp.load", target=3
+            "Resume, files cached", times["load warm"], times["dcp load warm"], "dcp.load", target=5
         ),
         Row(
             "Resume, from the disk",

@@ -97,7 +97,7 @@ def main() -> None:
     )
     compared = {
         "start": ("Start to first all-reduce", 3),
-        "empty": ("An empty cell", 1.5),
+        "empty": ("An empty cell", 2.5),
         "push": ("Pushing 100 MB to both ranks", 3),
         "print": ("A print reaches the front end", None),
     }

@@ -136,7 +136,7 @@ def _forward_flops(q: Tensor, k: Tensor, v: Tensor, *options: Any, out_val: Any)
 
 @register_flop_formula(torch.ops.dtrain_nb.attention_backward, get_raw=True)
 def _backward_flops(tensors: list[Tensor], *options: Any, out_val: Any) -> int:
-    return _flops(tensors[0], options) * 5 // 2
+    return _flops(tensors[0], options) * 2  # without the scores, which are only recomputed
 
 # %% ../../nbs/api/attention/layout.ipynb #6296d1d3
 def causal_work(partition: Partition) -> tuple[list[Step], list[list[int]]]:

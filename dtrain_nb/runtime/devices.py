@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['BACKENDS', 'accelerator_count', 'find_device_kind', 'device_module', 'is_accelerator', 'synchronize', 'lasting_fault',
            'is_nvidia', 'supports_bf16', 'without_tf32', 'host_buffer', 'memory_in_use', 'memory_peak', 'memory_free',
-           'memory_total', 'describe', 'patch_npu_diffusers_get_1d_rotary_pos_embed', 'prepare_device']
+           'memory_total', 'describe', 'patch_npu_diffusers_get_1d_rotary_pos_embed', 'fitted_mask', 'repeated_heads',
+           'fit_attention_to_cuda', 'prepare_device']
 
 # %% ../../nbs/api/runtime/devices.ipynb #356b87ea
 import functools
@@ -23,7 +24,7 @@ import torch
 from .environment import VISIBLE_DEVICES, hccl_variables
 from .errors import ConfigError, check_choice
 from .internals.patches import Patch, applied_once, redirect
-from .sdpa import fit_attention_to_cuda
+from .internals.torch_attention import replace_sdpa, stock_sdpa
 
 # %% ../../nbs/api/runtime/devices.ipynb #e5557900
 BACKENDS = {"cuda": "nccl", "npu": "hccl", "cpu": "gloo"}
@@ -202,6 +203,43 @@ def patch_npu_diffusers_get_1d_rotary_pos_embed() -> Patch:
     from diffusers.models.embeddings import get_1d_rotary_pos_embed as stock
 
     return redirect(stock, _on_host)
+
+# %% ../../nbs/api/runtime/devices.ipynb #4c429676
+def fitted_mask(mask: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
+    """`mask`, for queries of this `dtype`."""
+    if mask is None or not mask.is_floating_point() or mask.itemsize <= dtype.itemsize:
+        return mask
+    limits = torch.finfo(dtype)
+    return torch.where(mask.isinf(), mask, mask.clamp(limits.min, limits.max)).to(dtype)
+
+# %% ../../nbs/api/runtime/devices.ipynb #ae063821
+def repeated_heads(query: torch.Tensor, *grouped: torch.Tensor) -> list[torch.Tensor]:
+    """Each of the `grouped` tensors, with as many heads as `query`."""
+    return [t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in grouped]
+
+
+def _fitted_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    mask = fitted_mask(mask, query.dtype)
+    if options.get("enable_gqa") and query.shape[-3] > key.shape[-3]:
+        cuda = torch.backends.cuda
+        call = cuda.SDPAParams(query, key, value, mask, dropout, causal, True)
+        if not (cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)):
+            key, value = repeated_heads(query, key, value)
+    return stock_sdpa(query, key, value, mask, dropout, causal, **options)
+
+
+@applied_once
+def fit_attention_to_cuda() -> Patch:
+    """Mend the mask and the heads of every attention call on a CUDA device."""
+    return replace_sdpa("CUDA", _fitted_attention)
 
 # %% ../../nbs/api/runtime/devices.ipynb #09c38eba
 def prepare_device(device: torch.device) -> None:

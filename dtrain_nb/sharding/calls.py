@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
+from ..models.modulation import ModulationCache
 from ..models.registry import family_of
 from ..models.wrappers import stock_names, unwrap
 from ..runtime import optimizer_hooks
@@ -45,7 +46,6 @@ from .compilation import as_in_training
 from .config import FSDPConfig, fsdp_mesh
 from .gathering import Gatherer, gathered
 from .gradients import Reducer
-from .modulation import ModulationCache
 from .offload import Streamer
 from .optimizers import watch_optimizers
 from .precision import HALF, Fp32Attention, cast_floats
@@ -207,7 +207,7 @@ class Boundary:
             # Buffers and caches that are made in this mode can never take part in training.
             with torch.inference_mode(False), torch.no_grad():
                 return self(forward, *args, **kwargs)
-        self._prepare()
+        self.prepare()
         is_nested = fsdp_state.in_mid_pass(self.model)  # as in a checkpoint around the model
         if not is_nested:
             if self.modulation:
@@ -229,7 +229,8 @@ class Boundary:
             raise ConfigError(precision.NEEDS_SDPA)
         return self.casts.output(map_tensors(_guard_root_output, output), args, kwargs)
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
+        """Clean up after the last pass, and check that the model is still as it was sharded."""
         # A pass may have failed where no pool cleans up, as when the error was caught.
         if fsdp_state.in_mid_pass(self.model) and fsdp_state.current_backward() == -1:
             if self.reducer:

@@ -22,6 +22,7 @@ from ..runtime.errors import ConfigError
 from ..runtime.internals import fsdp_state
 from ..runtime.internals.patches import replace
 from ..runtime.internals.torch_state import tensors_in, write_count
+from ..runtime.tensors import local_part
 from ..runtime.world import World
 
 # %% ../../nbs/api/sharding/gathering.ipynb #afe16086
@@ -34,6 +35,26 @@ def root_adapters(blocks: list[nn.Module]) -> set[nn.Parameter]:
     return found if sum(parameter.numel() for parameter in found) <= SMALL_ADAPTERS else set()
 
 # %% ../../nbs/api/sharding/gathering.ipynb #6cf7959d
+class _Probe:
+    """The first values of each shard, which show a write that torch doesn't count."""
+
+    def __init__(self, shards: list[nn.Parameter]) -> None:
+        self.heads: dict[Any, list[torch.Tensor]] = {}
+        for part in map(local_part, shards):
+            self.heads.setdefault((part.device, part.dtype), []).append(part.flatten()[:8])
+        self.values = self._read()
+
+    def _read(self) -> list[torch.Tensor]:
+        return [torch.cat(heads).view(torch.uint8) for heads in self.heads.values()]
+
+    def require_unchanged(self) -> None:
+        if not all(map(torch.equal, self._read(), self.values)):
+            raise ConfigError(
+                "A weight was changed through .data or to_local() inside gathered(model), whose "
+                "copies can't follow that. Change it before the block, or as weight.copy_(...)."
+            )
+
+
 class Gatherer:
     """Lets the sharded `blocks` of `model` skip FSDP's hooks while their weights are whole."""
 
@@ -50,6 +71,7 @@ class Gatherer:
         self.carried: set[Any] = set()
         self.is_showing = False  # whether the carried blocks have their whole weights
         self._writes = -1  # to the shards, when they were last all-gathered for `gathered`
+        self._probe = _Probe([])
         self._begin_backward = fsdp_state.backward_hook(model)
         for block, group in zip(blocks, self.blocks, strict=True):
             fsdp_state.skip_hooks(block, partial(self._skips, group))
@@ -99,7 +121,10 @@ class Gatherer:
         writes = sum(map(write_count, fsdp_state.shards_in(self.groups)))
         if writes != self._writes:
             self._reshard()
-        if not all(group.is_unsharded for group in self.groups):
+        if all(group.is_unsharded for group in self.groups):
+            self._probe.require_unchanged()
+        else:
+            self._probe = _Probe(fsdp_state.shards_in(self.groups))
             with torch.inference_mode(False), torch.no_grad():
                 fsdp_state.gather_all(self.model)
             self.show(False)
@@ -125,6 +150,7 @@ class Gatherer:
             return
         with ExitStack() as stack:
             stack.callback(self._reshard)
+            stack.callback(setattr, self, "carried", self.carried)  # a backward may be due
             stack.callback(self.show, False)
             stack.enter_context(replace(self, "is_holding", True))
             if self.root:
@@ -156,5 +182,8 @@ def gathered(
             "Of a pipeline, pass pipeline.transformer."
         )
     with ExitStack() as stack, torch.no_grad():
-        held = [stack.enter_context(each.gatherer.holding()) for each in boundaries_in(model)]
+        held = []
+        for boundary in boundaries_in(model):
+            boundary.prepare()
+            held.append(stack.enter_context(boundary.gatherer.holding()))
         yield all(held)

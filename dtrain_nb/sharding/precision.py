@@ -147,7 +147,7 @@ def _common_dtype(func: Any, operands: list[Tensor]) -> torch.dtype | None:
     if len(set(dtypes)) < 2 or torch.is_autocast_enabled(operands[0].device.type):
         return None
     if func is F.scaled_dot_product_attention and len(set(dtypes[:3])) == 1:
-        return None  # a CPU takes an fp32 mask, and on CUDA `runtime.sdpa` casts it
+        return None  # a CPU takes an fp32 mask, and on CUDA `fit_attention_to_cuda` casts it
     if func in _LAYERS:
         return dtypes[1]  # the weight's
     return reduce(torch.promote_types, dtypes)

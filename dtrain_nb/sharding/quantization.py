@@ -28,8 +28,7 @@ from ..models.wrappers import stock_names
 from ..runtime.devices import device_module, is_nvidia
 from ..runtime.errors import ConfigError
 from ..runtime.internals.torch_state import parameter_table, scaled_mm
-from .config import FSDPConfig, base_modules, find_blocks
-from .modulation import modulation_weights
+from .config import FSDPConfig, base_modules, cached_weights, find_blocks
 from .precision import compute_dtype, fp32_parameter_names
 
 # %% ../../nbs/api/sharding/quantization.ipynb #3c333d57
@@ -47,7 +46,7 @@ def linear_layers(
     owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     tied = (parameter for parameter, count in owners.items() if count > 1)
     exact = {*ignored, *tied, *map(model.get_parameter, fp32_parameter_names(model))}
-    exact.update(modulation_weights(model, config))
+    exact.update(cached_weights(model, config))
     return {
         path: module
         for path, module in model.named_modules()

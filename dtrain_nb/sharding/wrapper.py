@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..models.causal_lm import conditional_modules
 from ..models.lora import speed_up_lora
+from ..models.modulation import ModulationCache
 from ..models.registry import adapt_to_device, family_of
 from ..models.wrappers import adapter_parameters
 from ..runtime.collectives import digest, gather_objects, require_same, together
@@ -32,9 +33,14 @@ from ..runtime.tensors import sum_dtype
 from ..runtime.world import World, init_distributed
 from . import precision, quantization, recompute
 from .calls import Boundary, guard_outputs, install
-from .config import FSDPConfig, config_or_default, find_blocks, fsdp_mesh
+from dtrain_nb.sharding.config import (
+    FSDPConfig,
+    cached_weights,
+    config_or_default,
+    find_blocks,
+    fsdp_mesh,
+)
 from .gathering import Gatherer, root_adapters
-from .modulation import ModulationCache, modulation_weights
 from .offload import Streamer, frozen_weights
 from .optimizers import mark_replaced
 from .tiling import find_mlps, tile_mlps
@@ -196,7 +202,7 @@ def shard_unchecked(
 
     # Shard one unit at a time. A streamed one leaves the device before the next arrives.
     _broadcast_from_rank_zero([*ignored, *model.buffers()], world)
-    unsharded = {*ignored, *modulation_weights(model, config)}
+    unsharded = {*ignored, *cached_weights(model, config)}
     adapters = root_adapters(blocks)
     units = _units(model, blocks, unsharded | adapters)
     in_units = {p for unit in units for p in unit.parameters() if p not in adapters}
@@ -262,7 +268,7 @@ def require_options(
 ) -> None:
     """Refuse the options for memory and speed that don't apply. This changes nothing."""
     blocks = find_blocks(model, config)
-    modulation_weights(model, config)  # raises if they can't be cached
+    cached_weights(model, config)  # raises if they can't be cached
     quantization.require_quantizable(model, config, ignored)
     if config.fp8_matmul:
         quantization.require_fp8(device)

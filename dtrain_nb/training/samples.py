@@ -134,7 +134,8 @@ def _encode_prompts(pipeline: Any, calls: list[Arguments]) -> list[Arguments]:
 
 # %% ../../nbs/api/training/samples.ipynb #c8e6c162
 def _parts(pipeline: Any) -> Arguments:
-    names = inspect.signature(type(pipeline)).parameters.keys() & pipeline.config.keys()
+    # In one order on all ranks, since they all-gather the models in turn.
+    names = sorted(inspect.signature(type(pipeline)).parameters.keys() & pipeline.config.keys())
     parts = {name: pipeline.components.get(name, pipeline.config[name]) for name in names}
     parts |= {name: None for name in names if name.startswith("text_encoder")}
     return parts | {"scheduler": copy.deepcopy(pipeline.scheduler)}

@@ -17,7 +17,10 @@ SHORTENED = {
     "video": ("sampler.sample", {'240, 1e-2, "all': '20, 1e-2, "all', "steps=12": "steps=2"}),
     "reward": ("between_steps()", {"range(140)": "range(2)", "8, 40": "8, 2"}),
     "steering": ("trainer.fit(800)", {" --background": "", "fit(800)": "fit(50)"}),
-    "ddpm": ("trainer.fit(1)", {"fit(30)": "fit(2)", "samples[:8], ": "samples[:2], "}),
+    "ddpm": (
+        "trainer.fit(1)",
+        {"fit(30)": "fit(2)", "[30] < 0.8 *": "[2] < 2 *", "samples[:8], ": "samples[:2], "},
+    ),
     "chat": ("export_pretrained(", {"fit(epochs=2)": "fit(1)"}),
     "long_context": ("assert_close(losses", {"else 2048": "else 32"}),
 }

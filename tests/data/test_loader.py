@@ -268,3 +268,17 @@ def test_a_batch_can_be_moved_as_fsdp_moves_inputs_on_an_accelerator():
     ((moved,),), _ = torch.distributed.utils._to_kwargs((batch,), {}, torch.device("cpu"), False)
     assert moved["x"] is batch["x"]
     assert moved is batch or not hasattr(moved, "weight")  # torch 2.14 copies only if it must
+
+
+@pytest.mark.gpu
+def test_workers_feed_a_card_through_pinned_memory(pools):
+    def check():
+        loader = make_loader([{"x": x} for x in torch.arange(16.0)], 4, num_workers=1)
+        torch.cuda.set_sync_debug_mode("error")  # which a copy from pageable memory would trip
+        try:
+            values = torch.cat([batch["x"] for step in loader for batch in step])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return values.device.type, sorted(values.tolist())
+
+    assert pools(1, "cuda").call(check) == [("cuda", list(range(16)))]

@@ -1,5 +1,6 @@
 """The chunked loss by itself."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,3 +25,16 @@ def test_a_loss_scale_beyond_fp16_gives_gradients_that_fit():
     with AsOnCuda():
         (scaled,) = torch.autograd.grad(loss * 2**16, hidden)
     assert torch.equal(scaled.float(), plain.float() * 2**16)
+
+
+@pytest.mark.gpu
+def test_a_card_sums_a_half_precision_heads_gradient_in_fp32():
+    def gradient(device, dtype):
+        torch.manual_seed(0)
+        head, hidden = nn.Linear(16, 32, bias=False).half(), torch.randn(1, 512, 16).half()
+        targets = torch.randint(32, (1, 512)).to(device)
+        summed_loss(head.to(device, dtype), hidden.to(device, dtype), targets, 32).backward()
+        return head.weight.grad.float().cpu()
+
+    exact = gradient("cpu", torch.float32)
+    assert (gradient("cuda", torch.half) - exact).norm() < 5e-4 * exact.norm()

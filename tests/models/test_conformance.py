@@ -15,7 +15,8 @@ from torch.testing import assert_close
 import dtrain_nb as dt
 from dtrain_nb.data.loader import to_device
 from dtrain_nb.models.registry import families
-from dtrain_nb.sharding.planner.planner import PlanRequest, estimate
+from dtrain_nb.sharding.planner.cards import Card
+from dtrain_nb.sharding.planner.planner import Estimator, PlanRequest, search
 from tests import tiny, tiny_pipelines
 from tests.models.conformance import (
     CAPTIONS,
@@ -234,6 +235,7 @@ def test_exports_give_the_trained_model_back(case, pools, tmp_path):
 @pytest.mark.parametrize("name", tiny.MORE)
 def test_the_planner_finds_a_batch_that_fits(pools, name):
     job = partial(tiny.build, name), partial(tiny.inputs, name, height=16, width=16)
-    (plan,) = pools(1).call(estimate, PlanRequest(*job, 1, 100 * 2**20, dt.FSDPConfig()))
+    request = PlanRequest(*job, 1, Card(100 * 2**20), dt.FSDPConfig())
+    (plan,) = pools(1).call(lambda: search(Estimator(request)))
     batches = [row["batch"] for row in plan.rows]
     assert 0 < min(batches) < max(batches)

@@ -15,9 +15,11 @@ from tests import tiny
 from tests.sharding.common import (
     allocated,
     assert_same_step,
+    error,
     fp32,
     loss_of,
     share,
+    step,
     with_lora,
     without_code_generation,
 )
@@ -153,3 +155,26 @@ def test_adapters_compute_in_bf16(pools):
             assert upcasts(with_lora(name), name, quantize="int8") == base
 
     pools(1).call(check)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"quantize": "int8", "cache_modulation": True}, 0.02),
+        ({"quantize": "nf4", "cpu_offload": "frozen"}, 0.02),
+        ({"quantize": "fp8", "fp8_matmul": True}, 0.1),
+    ],
+    ids=["int8", "nf4-streamed", "fp8"],
+)
+def test_on_a_card_it_combines_with_quantizing_streaming_and_fp8(pools, options, tolerance):
+    def gradients(compile):
+        config = FSDPConfig(recompute="full", compile=compile, **options)
+        model = fsdp_wrapper(with_lora("qwen_image"), config)
+        return [step(model, share(tiny.inputs("qwen_image")))[1] for _ in range(2)][-1]
+
+    def check():
+        ours, eager = gradients(True), gradients(False)
+        return error({name: ours[name] for name in eager}, eager)
+
+    assert pools(1, "cuda").call(check)[0] < tolerance

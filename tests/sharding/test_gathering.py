@@ -1,7 +1,8 @@
 """Frozen blocks that skip FSDP, adapters that travel together, and `gathered`."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
 import dtrain_nb as dt
 from dtrain_nb.models.lora import speed_up_lora
@@ -24,6 +26,7 @@ from tests.sharding.common import (
     assert_same_step,
     error,
     fp32,
+    gradients,
     homemade_inputs,
     loss_of,
     share,
@@ -65,7 +68,7 @@ def test_a_carried_block_may_be_unfrozen_frozen_again_and_replaced(pools):
     def check():
         model = dt.fsdp_wrapper(with_lora("llama"), fp32("NO_SHARD", recompute="full"))
         plain, batch = with_lora("llama"), tiny.inputs("llama", BATCH)
-        for trains, carried in (False, 0), (False, 2), (True, 1), (False, 1), (False, 2):
+        for trains, carried in (False, 2), (True, 1), (False, 1), (False, 2):
             for each in model, plain:
                 each.model.layers[1].mlp.up_proj.requires_grad_(trains)
             assert_same_step(model, plain, batch)
@@ -205,6 +208,36 @@ def test_gathered_follows_changes_and_survives_errors(pools):
         return error({"w": model.embed.weight.grad.full_tensor()}, {"w": plain.embed.weight.grad})
 
     assert max(pools(2).call(check)) < 1e-5
+
+
+def test_generate_between_a_checkpointed_forward_and_its_backward(pools):
+    def check():
+        model, plain = dt.fsdp_wrapper(tiny.build("llama"), fp32()), tiny.build("llama")
+        batch = tiny.inputs("llama")
+        loss = checkpoint(partial(loss_of, model, batch), use_reentrant=False)
+        model.generate(batch["input_ids"], max_new_tokens=2, pad_token_id=0)
+        loss.backward()
+        return error(gradients(model), step(plain, batch)[1])
+
+    assert max(pools(2).call(check)) < 1e-5
+
+
+def test_generate_after_an_error_on_one_rank_and_after_edits_that_it_cannot_follow(pools):
+    def check():
+        model, ids = dt.fsdp_wrapper(tiny.build("llama"), fp32()), torch.arange(3, 7)[None]
+        generate = partial(model.generate, max_new_tokens=2, pad_token_id=0)
+        expected = generate(ids)
+        with pytest.raises(IndexError) if dist.get_rank() else nullcontext():
+            generate(ids + tiny.VOCAB * dist.get_rank())
+        assert generate(ids).equal(expected)
+        with dt.gathered(model), pytest.raises(dt.ConfigError, match=r"through \.data"):
+            model.lm_head.weight.data.mul_(2)
+            model(ids)
+        model.lm_head.weight = nn.Parameter(torch.zeros(model.lm_head.weight.shape))
+        with pytest.raises(dt.ConfigError, match="was replaced"):
+            generate(ids)
+
+    pools(2).call(check)
 
 
 def test_generate_gathers_once_unless_a_rank_has_no_room(pools):

@@ -20,6 +20,7 @@ from dtrain_nb import (
     make_loader,
 )
 from dtrain_nb.metrics.values import Video
+from dtrain_nb.training.samples import _parts
 from tests import tiny, tiny_pipelines
 
 PROMPTS = ["a fox", "an owl at night", "a fox"]
@@ -163,6 +164,11 @@ def test_each_of_two_experts_takes_its_place():
         assert_stock(samples, stock, "a", **options)
     with pytest.raises(ConfigError, match="transformer and transformer_2"):
         sample(low)
+
+
+def test_all_ranks_gather_two_experts_in_one_order():
+    names = list(_parts(tiny_pipelines.build("wan22")))
+    assert names == sorted(names)  # a set's order differs between processes
 
 
 def test_a_key_tells_the_model_from_its_teacher():

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.devices import fitted_mask, repeated_heads
 from ...runtime.errors import ConfigError
 from ...runtime.internals import torch_attention
-from ...runtime.sdpa import fitted_mask, repeated_heads
 
 # %% ../../../nbs/api/sharding/planner/cards.ipynb #98fc4a6d
 # The GiB of each, unless it comes in several sizes.

@@ -447,6 +447,12 @@ def _exit_with_parent() -> None:
 _inherited: list[Estimator] = []  # by the forks, since pickling a model is slow
 
 
+def _start_fork() -> None:
+    _exit_with_parent()
+    # A fork makes torch's thread pool anew. On a CUDA build, autograd's threads would race to.
+    torch.set_num_threads(1)
+
+
 def _run_in_fork(config: FSDPConfig, batch_size: int) -> Run:
     return _inherited[0].run(config, batch_size)
 
@@ -454,9 +460,7 @@ def _run_in_fork(config: FSDPConfig, batch_size: int) -> Run:
 def _search_in_parallel(estimator: Estimator) -> MemoryPlan:
     _inherited.append(estimator)
     count = min(os.cpu_count() or 1, len(RECOMPUTE_MODES) * len(BATCH_SIZES))
-    with ProcessPoolExecutor(
-        count, multiprocessing.get_context("fork"), _exit_with_parent
-    ) as forks:
+    with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_fork) as forks:
         estimator.run_all = partial(forks.map, _run_in_fork)
         return search(estimator)
 

@@ -18,6 +18,7 @@ from dtrain_nb import (
 )
 from dtrain_nb.data import work_sharing
 from dtrain_nb.data.visual import cache, entries
+from dtrain_nb.data.visual.encoders import TextEncoders
 from tests import tiny_pipelines
 
 SIZES = {
@@ -50,10 +51,10 @@ def encode(pipeline, folder, cache="cache", **options):
     images, captions = [], []
     with (
         pipeline.vae.encoder.register_forward_hook(lambda *io: images.append(len(io[2]))),
-        pipeline.text_encoder.register_forward_hook(lambda *_: captions.append(1)),
+        pipeline.text_encoder.register_forward_hook(lambda *io: captions.append(len(io[2][0]))),
     ):
         dataset = encode_images(pipeline, folder, folder.parent / cache, **{**OPTIONS, **options})
-    return dataset, (sum(images), len(captions))
+    return dataset, (sum(images), sum(captions))
 
 
 def assert_same(dataset, other):
@@ -181,6 +182,16 @@ def test_misuse_is_refused(folder):
     refused("text_encoder is sharded or offloaded")
 
 
+@pytest.mark.parametrize("name", tiny_pipelines.NAMES)
+def test_captions_are_batched_and_come_out_as_they_do_alone(name, folder, monkeypatch):
+    pipeline, calls = tiny_pipelines.build(name), []
+    with pipeline.text_encoder.register_forward_hook(lambda *_: calls.append(1)):
+        batched, _ = encode(pipeline, folder)
+    monkeypatch.setattr(TextEncoders, "captions_at_once", lambda _: 1)
+    assert_same(batched, encode(pipeline, folder, "alone")[0])
+    assert len(calls) == 1
+
+
 def test_ranks_share_the_work_and_get_one_dataset(folder, pools):
     for i in range(40):  # more than one chunk
         shutil.copy(folder / "e.txt", folder / f"more{i}.txt")
@@ -190,7 +201,7 @@ def test_ranks_share_the_work_and_get_one_dataset(folder, pools):
     (first, runs), (second, more) = pools(2).call(
         lambda: encode(tiny_pipelines.build("pixart"), folder)
     )
-    assert runs[0] + more[0] == 44 and min(runs[0], more[0]) > 8 and runs[1] == more[1] == 3
+    assert runs[0] + more[0] == 44 and min(runs[0], more[0]) > 8 and runs[1] + more[1] == 6
     alone, _ = encode(tiny_pipelines.build("pixart"), folder, "alone")
     assert_same(first, alone)
     assert_same(second, alone)

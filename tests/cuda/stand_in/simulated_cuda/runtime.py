@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import torch
+import torch.cuda.nccl
 
 import simulated_cuda
 from simulated_cuda import native
@@ -128,7 +129,7 @@ def install():
         _exchange_device=exchange_device,
         _maybe_exchange_device=partial(exchange_device, select=C._accelerator_setDeviceIndex),
     )
-    C._nccl_version = lambda: 2 << 32 | 27 << 16
+    torch.cuda.nccl.version = lambda: (2, 27, 0)
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     torch.backends.cudnn.version = lambda: simulated_cuda.card.cudnn
     torch.UntypedStorage.resize_ = resize_storage
