@@ -92,11 +92,16 @@ def dequantize_rows(
 ) -> Tensor:
     """The rows that these bytes stand for. In fp32 they are exact."""
     wide = torch.float32 if dtype == torch.float16 else dtype  # small scales underflow in fp16
-    scales = scales.view(torch.bfloat16).to(wide)
-    if format != "nf4":  # inductor doesn't broadcast a dynamic size that only works out as 1
+    compiling = torch.compiler.is_compiling()
+    scales = scales.view(torch.bfloat16)
+    if wide != torch.bfloat16:
+        scales = scales.to(wide)
+    if compiling and format != "nf4":  # inductor doesn't broadcast a size that only works out as 1
         scales = scales[:, 0, None]
     if format == "int8":
-        if wide == dtype or torch.compiler.is_compiling():
+        if wide == dtype:
+            return codes.view(torch.int8) * scales
+        if compiling:
             return (codes.view(torch.int8) * scales).to(dtype)
         return torch.mul(codes.view(torch.int8), scales, out=torch.empty_like(codes, dtype=dtype))
     values = _code_values(codes, format, wide)
