@@ -95,6 +95,7 @@ class FSDPConfig:
     fp8_matmul: bool = False  # run the blocks' large products in FP8, frozen or trained
     tile_tokens: int | None = None  # MLPs work on this many tokens at a time, in both passes
     cache_modulation: bool = False  # frozen layers that read only the timestep leave the device
+    gather_for_sampling: bool = True  # `gathered` may hold the whole model, if there is room
 
     def __post_init__(self) -> None:
         normal: dict[str, Any] = {
@@ -122,6 +123,7 @@ class FSDPConfig:
             "compile",
             "fp8_matmul",
             "cache_modulation",
+            "gather_for_sampling",
         ):
             if not isinstance(getattr(self, option), bool):
                 raise ConfigError(f"{option}={getattr(self, option)!r} must be True or False.")

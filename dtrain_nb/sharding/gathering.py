@@ -185,5 +185,6 @@ def gathered(
         held = []
         for boundary in boundaries_in(model):
             boundary.prepare()
-            held.append(stack.enter_context(boundary.gatherer.holding()))
+            is_wanted = boundary.config.gather_for_sampling
+            held.append(is_wanted and stack.enter_context(boundary.gatherer.holding()))
         yield all(held)

@@ -231,3 +231,20 @@ def test_a_step_with_cached_modulation_does_not_wait_for_the_card(cards):
         return loss.isfinite().item()
 
     assert all(cards.call(check))
+
+
+def test_the_benchmarks_peer_runs_on_the_oldest_transformers(cards):
+    def check():
+        from transformers import PreTrainedModel
+
+        from benchmarks import gpu_language
+
+        enable = PreTrainedModel.activation_checkpointing_enable
+        with pytest.MonkeyPatch.context() as old:
+            old.delattr(PreTrainedModel, "activation_checkpointing_enable")
+            old.setattr(PreTrainedModel, "gradient_checkpointing_enable", enable)
+            job = gpu_language.Job(16, layers=1, tiny=True)
+            model, _ = gpu_language.stock(job, dt.init_distributed().device)
+        return model.is_gradient_checkpointing
+
+    assert all(cards.call(check))

@@ -241,8 +241,8 @@ def test_generate_after_an_error_on_one_rank_and_after_edits_that_it_cannot_foll
 
 
 def test_generate_gathers_once_unless_a_rank_has_no_room(pools):
-    def gathers(free):
-        model, ids = dt.fsdp_wrapper(tiny.build("llama"), fp32()), torch.arange(3, 7)[None]
+    def gathers(free, **config):
+        model, ids = dt.fsdp_wrapper(tiny.build("llama"), fp32(**config)), torch.arange(3, 7)[None]
         options = {"max_new_tokens": 3 + dist.get_rank(), "min_new_tokens": 3, "pad_token_id": 0}
         room = patch.object(gathering, "memory_free", lambda _: free[dist.get_rank()])
         with room, collectives() as found:
@@ -252,3 +252,4 @@ def test_generate_gathers_once_unless_a_rank_has_no_room(pools):
 
     assert pools(2).call(gathers, [2**30, 2**30]) == [3, 3]
     assert min(pools(2).call(gathers, [2**30, 2**10])) > 2 * 4
+    assert min(pools(2).call(gathers, [2**30, 2**30], gather_for_sampling=False)) > 2 * 4
