@@ -93,13 +93,9 @@ def _check_attention() -> str:
 
 
 def _check_training(folder: str) -> str:
-    from contextlib import redirect_stdout
-    from io import StringIO
-
     from dtrain_nb.cli.training_check import check_training
 
-    with redirect_stdout(StringIO()):  # the trainer says where it resumes
-        return check_training(folder)
+    return check_training(folder)
 
 # %% ../../nbs/api/cli/doctor.ipynb #3e3e3b03
 def _row(label: str, text: str) -> None:

@@ -7,7 +7,9 @@ __all__ = ['STEPS', 'ROWS', 'VOCABULARY', 'DOCUMENTS', 'TOLERANCE', 'check_train
 
 # %% ../../nbs/api/cli/training_check.ipynb #2a7adfe5
 import math
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
+from io import StringIO
 from typing import Any
 
 import torch
@@ -78,7 +80,8 @@ def check_training(folder: str) -> str:
     for seed, steps in enumerate((STEPS // 2, STEPS)):
         model = fsdp_wrapper(_model(seed), config)
         parts = model, _optimizer(model), causal_lm_loss, make_loader(rows, ROWS)
-        history = Trainer(*parts, checkpoint_dir=folder).fit(steps)
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # bars would fill the report
+            history = Trainer(*parts, checkpoint_dir=folder).fit(steps)
 
     # fp16 may skip a step, to lower its loss scale.
     loss, wanted = _reference(ids, STEPS - len(history["skipped"]))

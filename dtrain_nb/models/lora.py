@@ -45,7 +45,8 @@ def _forward(layer: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: 
     hidden = F.linear(x.reshape(-1, x.shape[-1]), first)
     scale = layer.scaling[name]
     if output.dtype != hidden.dtype or isinstance(scale, Tensor):
-        return (output + F.linear(hidden, second).view_as(output) * scale).to(output.dtype)
+        update: Tensor = F.linear(hidden, second).view_as(output) * scale
+        return (output + update).to(output.dtype)
     rows = output.reshape(-1, output.shape[-1])
     return torch.addmm(rows, hidden, second.T, alpha=scale).view_as(output)
 

@@ -147,7 +147,7 @@ def watching_storages(see: Callable[[torch.UntypedStorage], object]) -> Iterator
 def _attention_flops(name: str, args: Any) -> float:
     is_backward = name.endswith("backward")
     q, k, v = args[1:4] if is_backward else args[:3]
-    forward = 2.0 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+    forward: float = 2.0 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
     return 2 * forward if is_backward else forward
 
 
