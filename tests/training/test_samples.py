@@ -22,6 +22,7 @@ from dtrain_nb import (
 from dtrain_nb.metrics.values import Video
 from dtrain_nb.training.samples import _parts
 from tests import tiny, tiny_pipelines
+from tests.sharding.test_gathering import collectives
 
 PROMPTS = ["a fox", "an owl at night", "a fox"]
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2, "max_sequence_length": 12}
@@ -164,6 +165,21 @@ def test_each_of_two_experts_takes_its_place():
         assert_stock(samples, stock, "a", **options)
     with pytest.raises(ConfigError, match="transformer and transformer_2"):
         sample(low)
+
+
+def test_the_model_is_gathered_once_however_many_steps_a_sample_takes(pools):
+    def gathers(steps):
+        pipeline = tiny_pipelines.build("qwen_image")
+        trainer = trainer_of(fsdp_wrapper(pipeline.transformer))
+        options = SMALL | {"num_inference_steps": steps}
+        callback = log_samples(pipeline, PROMPTS, every=1, **options)
+        with collectives() as found:
+            callback.sample(trainer)
+        return found["allgather_base"]
+
+    assert (
+        pools(2).call(gathers, 2) == pools(2).call(gathers, 5) == [3, 3]
+    )  # two blocks and the root
 
 
 def test_all_ranks_gather_two_experts_in_one_order():
