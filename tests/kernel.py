@@ -11,6 +11,7 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
+from dtrain_nb import Pool
 from dtrain_nb.pool.transport.wire import private_folder
 
 PATIENCE = 120
@@ -23,6 +24,14 @@ def eventually(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def pool_with(variables):
+    """A pool that starts with these environment variables, which later pools don't inherit."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        return Pool()
 
 
 def plain(text):

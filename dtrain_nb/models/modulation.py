@@ -72,12 +72,6 @@ def neighbours(level: float) -> list[float]:
     return [math.ldexp(step / 256, exponent) for step in range(128, 256)]
 
 # %% ../../nbs/api/models/modulation.ipynb #edd4d31f
-_OTHER_INPUT = (
-    "cache_modulation=True needs blocks that get the embedding of the model's timestep, but "
-    "something has changed the timestep or its embedding on the way. Leave the option out."
-)
-
-
 class Cached(nn.Module):
     """A layer that is given its output, among those of its block's other layers."""
 
@@ -91,6 +85,12 @@ class Cached(nn.Module):
         on_device = {name: weight.to(embeddings) for name, weight in self.named_parameters()}
         with swapped_parameters(self, on_device):
             return super().forward(embeddings)
+
+# %% ../../nbs/api/models/modulation.ipynb #c3f8031f
+_OTHER_INPUT = (
+    "cache_modulation=True needs blocks that get the embedding of the model's timestep, but "
+    "something has changed the timestep or its embedding on the way. Leave the option out."
+)
 
 
 def _place_of(module: nn.Module, argument: str) -> int:
@@ -108,7 +108,7 @@ class ModulationCache:
         self.layers: list[list[Any]] = [
             list(map(block.get_submodule, self.modulation.layers)) for block in blocks
         ]
-        self.weights = [p for row in self.layers for layer in row for p in layer.parameters()]
+        self.weights = self._current_weights()
         self.outputs: dict[float, Tensor] = {}  # on the host, as (blocks, columns) for each level
         self._lone: deque[float] = deque()  # the levels that came without neighbours
         self._stamp: list[Any] = []
@@ -121,10 +121,14 @@ class ModulationCache:
             block.register_forward_pre_hook(hook, with_kwargs=True)
             start = 0
             for layer in self.layers[index]:
-                stop = start + len(list(layer.parameters())[-1])
+                *_, last_parameter = layer.parameters()  # the final linear layer's weight or bias
+                stop = start + len(last_parameter)
                 mix_in(layer, Cached)
                 layer.columns = start, stop
                 start = stop
+
+    def _current_weights(self) -> list[nn.Parameter]:
+        return [p for row in self.layers for layer in row for p in layer.parameters()]
 
     def allocate(self) -> None:
         """Give host memory to weights on the meta device, for the loader to fill."""
@@ -134,7 +138,7 @@ class ModulationCache:
 
     def begin_pass(self) -> None:
         """Empty the cache if a weight has changed. Call it while the model shows its shards."""
-        weights = [p for row in self.layers for layer in row for p in layer.parameters()]
+        weights = self._current_weights()
         stamp: list[Any] = [
             (id(p), write_count(p)) for p in (*weights, *self.embedder.parameters())
         ]
@@ -190,7 +194,10 @@ class ModulationCache:
         if missing and args[0].tolist() != levels:  # a sync, but computing takes far longer
             raise ConfigError(_OTHER_INPUT)
         lone = [level for level in missing if not neighbours(level)]
-        for batch in {tuple(neighbours(level) or lone) for level in missing}:
+        batches = {tuple(neighbours(level)) for level in missing if level not in lone}
+        if lone:
+            batches.add(tuple(lone))
+        for batch in batches:
             with (
                 real_tensors(),
                 torch.no_grad(),

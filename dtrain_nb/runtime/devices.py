@@ -238,7 +238,7 @@ def _fitted_attention(
 
 @applied_once
 def fit_attention_to_cuda() -> Patch:
-    """Mend the mask and the heads of every attention call on a CUDA device."""
+    """Cast the mask and repeat grouped heads, where needed, in every attention call on CUDA."""
     return replace_sdpa("CUDA", _fitted_attention)
 
 # %% ../../nbs/api/runtime/devices.ipynb #09c38eba

@@ -34,7 +34,7 @@ def root_adapters(blocks: list[nn.Module]) -> set[nn.Parameter]:
     found = {parameter for block in blocks for parameter in adapter_parameters(block)}
     return found if sum(parameter.numel() for parameter in found) <= SMALL_ADAPTERS else set()
 
-# %% ../../nbs/api/sharding/gathering.ipynb #6cf7959d
+# %% ../../nbs/api/sharding/gathering.ipynb #412c580d
 class _Probe:
     """The first values of each shard, which show a write that torch doesn't count."""
 
@@ -54,7 +54,7 @@ class _Probe:
                 "copies can't follow that. Change it before the block, or as weight.copy_(...)."
             )
 
-
+# %% ../../nbs/api/sharding/gathering.ipynb #6cf7959d
 class Gatherer:
     """Lets the sharded `blocks` of `model` skip FSDP's hooks while their weights are whole."""
 
@@ -106,7 +106,7 @@ class Gatherer:
             self.carried = set(self.blocks)
             self.show(True)
         elif self.root:
-            # Or the first pass would differ from later ones, and blocks be compiled for each.
+            # So that the first pass is like later ones, and compiled blocks need one version.
             fsdp_state.put_in_place(self.model, self.blocks)
             self.carried = set(filter(fsdp_state.is_frozen_in_place, self.blocks))
 
@@ -138,9 +138,9 @@ class Gatherer:
     def _has_room(self) -> bool:
         """Whether the whole model takes at most half of every rank's free memory. A collective."""
         device = self.world.device
-        neighbours = math.ceil(self.world.local_size / max(accelerator_count(device.type), 1))
+        sharing = math.ceil(self.world.local_size / max(accelerator_count(device.type), 1))
         needed = sum(map(fsdp_state.missing_bytes, self.groups))
-        return all(gather_objects(needed <= memory_free(device) / neighbours / 2))
+        return all(gather_objects(needed <= memory_free(device) / sharing / 2))
 
     @contextmanager
     def holding(self) -> Iterator[bool]:

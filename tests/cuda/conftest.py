@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dtrain_nb import Pool
+from tests.kernel import pool_with
 
 HERE = Path(__file__).parent
 
@@ -28,10 +28,6 @@ def simulated():
 
 @pytest.fixture(scope="package")
 def cards(simulated):
-    """A pool with a rank on each card. Other pools must not inherit its variables."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in simulated.items():
-            patch.setenv(name, value)
-        pool = Pool()
-    with pool:
+    """A pool with a rank on each card."""
+    with pool_with(simulated) as pool:
         yield pool

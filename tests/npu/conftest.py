@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from dtrain_nb import Pool
+from tests.kernel import pool_with
 
 HERE = Path(__file__).parent
 
@@ -21,10 +21,6 @@ def ascend():
 
 @pytest.fixture(scope="package")
 def npus(ascend):
-    """A pool that has found two NPUs by itself. Other pools must not inherit its variables."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ascend.items():
-            patch.setenv(name, value)
-        pool = Pool()
-    with pool:
+    """A pool that has found two NPUs by itself."""
+    with pool_with(ascend) as pool:
         yield pool

@@ -15,7 +15,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, NamedTuple
 
 from ...runtime.errors import ConfigError
@@ -377,15 +376,26 @@ def turn_tokens(template: Template) -> list[str]:
 _RECENT = 8  # messages
 
 
+def _opens_assistants_turn(messages: list[Message], index: int) -> bool:
+    return bool(
+        messages[index]["role"] == "assistant" and messages[index - 1]["role"] != "assistant"
+    )
+
+
 def _abridged(messages: list[Message], index: int) -> list[Message]:
     """The `messages` before `index`, without the older exchanges."""
     start = max(index - _RECENT, 0)
-    while start and not messages[start]["role"] == "assistant" != messages[start - 1]["role"]:
+    while start and not _opens_assistants_turn(messages, start):
         start -= 1
     # The system prompt and the latest question may hold a switch, such as /no_think.
-    system = messages[: int(start > 0 and messages[0]["role"] == "system")]
-    questions = (messages[i] for i in reversed(range(start)) if messages[i]["role"] == "user")
-    return [*system, *islice(questions, 1), *messages[start:index]]
+    kept = []
+    if start and messages[0]["role"] == "system":
+        kept.append(messages[0])
+    for earlier in reversed(range(start)):
+        if messages[earlier]["role"] == "user":
+            kept.append(messages[earlier])
+            break
+    return kept + messages[start:index]
 
 
 def _prompts(
@@ -465,9 +475,10 @@ def _answers(
             raise template.bad(f"writes no end token after message {index + 1}")
         # The messages that begin before this answer's end, less those that end before its start.
         overlapping = bisect_left(firsts, stop.end()) - bisect_right(lasts, start)
-        others = overlapping - (start < last)
+        if start < last:  # this answer is one of them
+            overlapping -= 1
         earliest = spans[-1][1] if spans else 0
-        if others or not earliest <= start <= first:
+        if overlapping or not earliest <= start <= first:
             raise template.bad(f"mixes message {index + 1} with others")
         spans.append((start, stop.end()))
     return spans

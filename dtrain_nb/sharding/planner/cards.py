@@ -69,10 +69,9 @@ def attention_on(
     is_half = query.itemsize == 2
     has_flash = is_half and not card.before_ampere and query.ndim == 4
     is_square = not causal or query.shape[-2] == key.shape[-2]
-    outputs: list[Tensor]
     if has_flash and mask is None and is_square and dims[0] == dims[1] <= 256:
-        outputs = list(torch_attention.flash_forward([query, key, value], causal, 1.0))
-        return outputs[0]
+        fused: Tensor = torch_attention.flash_forward([query, key, value], causal, 1.0)[0]
+        return fused
     if options.get("enable_gqa") and query.shape[-3] > key.shape[-3]:
         key, value = repeated_heads(query, key, value)
     mask = fitted_mask(mask, query.dtype)
@@ -85,5 +84,5 @@ def attention_on(
         return (F.dropout(scores.softmax(-1), dropout) @ value.float()).to(query.dtype)
     if mask is not None:
         mask = mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
-    outputs = list(torch_attention.efficient_forward([query, key, value, mask], causal, 1.0))
-    return outputs[0]
+    output: Tensor = torch_attention.efficient_forward([query, key, value, mask], causal, 1.0)[0]
+    return output

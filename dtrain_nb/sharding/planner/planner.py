@@ -449,7 +449,8 @@ _inherited: list[Estimator] = []  # by the forks, since pickling a model is slow
 
 def _start_fork() -> None:
     _exit_with_parent()
-    # A fork makes torch's thread pool anew. On a CUDA build, autograd's threads would race to.
+    # A fork has to rebuild torch's thread pool. On a CUDA build, autograd's threads race to do it
+    # and abort, unless it is done here first.
     torch.set_num_threads(1)
 
 
