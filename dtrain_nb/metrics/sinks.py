@@ -19,6 +19,8 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from .gallery import save_video
+from .history import EVENTS_KEY, NOT_FINITE, reserved_names
 from .values import Sample, Video
 from ..runtime.errors import ConfigError, check_choice
 from ..runtime.world import current_world
@@ -34,10 +36,22 @@ class Entry:
     total_steps: int | None = None
     samples: dict[str, dict[str, Sample]] = field(default_factory=dict)  # by name and caption
     run: str | None = None
+    mark: str | None = None
+    events: list[dict[str, Any]] = field(default_factory=list)  # such as a start, just before
 
 # %% ../../nbs/api/metrics/sinks.ipynb #bbe7da90
 def _file_name(text: str) -> str:
     return quote(text, safe="", errors="replace")[:100]
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
 
 
 class JsonlFile:
@@ -55,23 +69,26 @@ class JsonlFile:
                 self._file.write(b"\n")
 
     def write(self, entry: Entry) -> None:
-        line: dict[str, Any] = {}
-        for name, number in entry.numbers.items():
-            line[name] = number if math.isfinite(number) else str(number)
+        line: dict[str, Any] = _as_json(entry.numbers)
         for name, images in entry.images.items():
             line[name] = [self._store(entry, name, i, image) for i, image in enumerate(images)]
         for name, samples in entry.samples.items():
             stored = [self._store(entry, name, i, item) for i, item in enumerate(samples.values())]
-            if list(samples) == [""]:  # one sample with no caption
+            # Bare, these texts would be read back as a number, a mark or the run's name.
+            is_ambiguous = stored[0] in NOT_FINITE or name in ("mark", "run")
+            if list(samples) == [""] and not is_ambiguous:  # one sample with no caption
                 line[name] = stored[0]
             else:
                 line[name] = dict(zip(samples, stored, strict=True))
         own: dict[str, Any] = {"step": entry.step, "time": round(time.time(), 3)}
         if entry.run is not None:
             own["run"] = entry.run
-        # A value that was logged as "time" is written as "time_", and "time_" as "time__".
-        reserved = own.keys() - {"step"}
+        reserved = reserved_names(entry.run)
         line = {f"{k}_" if k.rstrip("_") in reserved else k: v for k, v in line.items()}
+        if entry.mark is not None:
+            line["mark"] = entry.mark
+        if entry.events:
+            line[EVENTS_KEY] = _as_json(entry.events)
         self._file.write(json.dumps(own | line).encode() + b"\n")
 
     def _store(self, entry: Entry, name: str, index: int, sample: Sample) -> str:
@@ -79,13 +96,18 @@ class JsonlFile:
         if isinstance(sample, str):
             return sample
         folder = "pictures" if entry.run is None else f"pictures/run-{_file_name(entry.run)}"
-        stem = f"{folder}/{_file_name(name)}-{entry.step:08d}{self._suffix}-{index}"
-        (self.path.parent / folder).mkdir(parents=True, exist_ok=True)
+        stem = f"{folder}/{_file_name(name)}-{entry.step:08d}{self._suffix}"
+        extension = "webp" if isinstance(sample, Video) else "png"
+        root = self.path.parent
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        while (root / f"{stem}-{index}.{extension}").exists():  # an earlier line names that file
+            index += 1
+        path = f"{stem}-{index}.{extension}"
         if isinstance(sample, Video):
-            sample.save(self.path.parent / f"{stem}.webp")
-            return f"{stem}.webp"
-        sample.save(self.path.parent / f"{stem}.png", compress_level=1)
-        return f"{stem}.png"
+            save_video(sample.frames, sample.fps, root / path)
+        else:
+            sample.save(root / path, compress_level=1)
+        return path
 
     def close(self) -> None:
         self._file.close()
@@ -175,6 +197,8 @@ class Tracker:
             self._tracker.log(dict(entry.numbers), step=entry.step)
         if self._tracker.name not in ("tensorboard", "wandb"):
             return
+        if entry.mark is not None:
+            self._tracker.log({"mark": entry.mark}, step=entry.step)
         for name, images in entry.images.items():
             self._write_images(name, images, entry.step)
         for name, samples in entry.samples.items():

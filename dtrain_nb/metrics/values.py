@@ -10,8 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from numbers import Real
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -115,16 +114,6 @@ class Video:
             raise ConfigError(f"A video's fps must be above 0, not {fps!r}.")
         self.frames = as_images("video", frames, MAX_FRAMES)
         self.fps = float(fps)
-
-    def save(self, file: Path | IO[bytes], side: int | None = None, quality: int = 90) -> None:
-        """Write an animated WebP, scaled down to at most `side` pixels a side."""
-        size = self.frames[0].size
-        scale = min(1, side / max(size)) if side else 1
-        size = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
-        first, *rest = (frame.resize(size) for frame in self.frames)
-        options = {"quality": quality, "lossless": max(size) <= 64, "method": 0}
-        duration = max(1, round(1000 / self.fps))  # of a frame, in ms
-        first.save(file, "WEBP", save_all=True, append_images=rest, duration=duration, **options)
 
 # %% ../../nbs/api/metrics/values.ipynb #80ad3dde
 Sample = Image.Image | Video | str

@@ -19,8 +19,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image, ImageDraw, ImageFont
 
+from ..metrics.progress import is_speed
 from ..metrics.runs import Run
-from .panel import FAINT, image_html, is_speed
+from .panel import FAINT, image_html
 
 # %% ../../nbs/api/notebook/chart.ipynb #0bc62f28
 _BINS, _TREND_BINS = 300, 50

@@ -20,11 +20,11 @@ from uuid import uuid4
 from IPython import get_ipython
 from IPython.display import display
 
+from ..metrics.progress import Progress
+from ..metrics.store import Store
 from dtrain_nb.notebook.panel import (
     FAINT,
     STORE,
-    RankStats,
-    Store,
     gallery_html,
     headline,
     headline_html,
@@ -48,7 +48,7 @@ class _Content:
     """The parts of one cell's dashboard. Events come in cheaply, and are rendered on request."""
 
     def __init__(self, store: Store) -> None:
-        self.stats = RankStats()
+        self.stats = Progress()
         self.html = dict.fromkeys(["headline", "note", "curves", "samples", "ranks"], "")
         self.names: dict[str, None] = {}  # in the order in which they were first logged
         self.sample_names: set[str] = set()
@@ -59,20 +59,13 @@ class _Content:
         self._chart: Any = None
 
     def add(self, rank: int, event: dict[str, Any]) -> None:
-        if "saved" in event:
-            self.note("Saved step {:,} in {}.".format(*event["saved"]))
-            return
-        if "not_saved" in event:
-            self.note("Step {:,} was NOT saved: {}".format(*event["not_saved"]))
-            return
         self._store.add(rank, event, id(self))
-        self.stats.add(rank, event)
-        self.names.update(dict.fromkeys(event.get("numbers", ())))
-        if "restore" in event:
-            self.names.update(dict.fromkeys(event["restore"]["curves"]))
-        if "pictures" in event or "samples" in event:
-            self.sample_names.update(event.get("pictures", ()), event.get("samples", ()))
-            self._sampled_runs[event.get("run")] = None
+        self.stats = self._store.cells[id(self)]
+        self.names = self.stats.names
+        self.sample_names = set(self.names)
+        self._sampled_runs = self.stats.runs
+        if "saved" in event or "not_saved" in event:
+            self.note(self.stats.save[0])
 
     def note(self, text: str) -> None:
         self.html["note"] = _block(escape(text))
@@ -83,13 +76,13 @@ class _Content:
         self.html["ranks"] = _block(ranks_html(self.stats))
         runs = list(self._sampled_runs)[-_MAX_GALLERIES:]
         with self._store.lock:
-            versions = [(run, self._store.galleries[run].version) for run in runs]
+            versions = [(run, self._store.version) for run in runs]
             if versions != self._versions:
                 html = ""
                 for run in runs:
                     if len(runs) > 1:
                         html += f"<div><b>{escape(run or 'unnamed')}</b></div>"
-                    html += gallery_html(self._store.galleries[run], self.sample_names)
+                    html += gallery_html(self._store.run(run).gallery, self.sample_names)
                 self.html["samples"] = _block(html)
                 self._versions = versions
 
@@ -117,12 +110,7 @@ class _Content:
 
     def final(self, error: BaseException | None) -> Bundle:
         """The output that stays once the cell has ended, perhaps with `error`."""
-        if error and not isinstance(error, KeyboardInterrupt):
-            ending = "failed"
-        elif error or self.stats.step < (self.stats.total_steps or 0):
-            ending = "stopped"
-        else:
-            ending = "done"
+        ending = self.stats.ending(error)
         if "saved" not in self.html["note"].lower():  # an answer to a button is out of date
             self.note("")
         self.write(ending)

@@ -8,6 +8,7 @@ __all__ = ['CURVES', 'History', 'RunState', 'require_same_step', 'is_followed', 
 
 # %% ../../nbs/api/training/run_state.ipynb #bddebf94
 import math
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from copy import copy
@@ -68,6 +69,9 @@ class RunState:
         default_factory=lambda: History(loss=[], grad_norm=[], lr=[], skipped=[])
     )
     curves: dict[str, Any] | None = None  # all that was logged, as of the last save
+    loaded_name: str | None = None  # what the loaded checkpoint's curves were logged as
+    just_loaded: bool = False  # the logger has yet to be given them
+    folder: str | os.PathLike[str] | None = None  # where its history is written
 
     @property
     def metrics(self) -> list[str]:
@@ -138,6 +142,8 @@ class RunState:
         self.position = state["position"]
         self.history = History.of(state["history"])
         self.curves = state.get("curves")
+        self.loaded_name = (self.curves or {}).get("name")
+        self.just_loaded = True
         self.assigned = state.get("assigned")
         self.resumed = self.step, self.assigned, self.position
         self.skipped_in_a_row = 0
@@ -175,18 +181,22 @@ def curves_of(state: RunState) -> dict[str, Any] | None:
 
 def follow_run(state: RunState, name: str | None, settings: dict[str, Any]) -> None:
     """Make this the run that `log` adds to, with the curves that it has so far."""
+    logged_as = state.loaded_name if name is None else name
+    if state.folder is not None:  # another trainer may have been built since this one
+        logger.default_folder(state.folder)
     if is_followed(state, name):
-        logger.start_run(name, settings, state.step)
+        logger.start_run(logged_as, settings, state.step)
         return
     for former in list(_followed):
         former.curves = curves_of(former)
         leave_run(former)
-    logger.start_run(name, settings, state.step)
+    logger.start_run(logged_as, settings, state.step)
     _followed[state] = name
     if state.step:
         steps = range(1, state.step + 1)  # the first release's checkpoints hold only the history
         known = {curve: {"step": steps, "value": state.history[curve]} for curve in CURVES}
-        logger.restore_run(state.curves or {"curves": known})
+        logger.restore_run(state.curves or {"curves": known}, resumed=state.just_loaded)
+    state.just_loaded = False
 
 
 def leave_run(state: RunState) -> None:

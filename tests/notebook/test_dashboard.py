@@ -14,7 +14,7 @@ from PIL import Image, ImageColor
 
 from dtrain_nb.notebook import chart
 from dtrain_nb.notebook.dashboard import Dashboard
-from dtrain_nb.notebook.panel import Store
+from dtrain_nb.metrics.store import Store
 from tests.kernel import eventually
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
