@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dtrain_nb import Pool
-from dtrain_nb.pool import cluster
+from dtrain_nb.pool.launch import processes
 from tests.kernel import Kernel
 from tests.tiny import SIMULATED
 
@@ -17,6 +17,10 @@ os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 # These have the slowest files. They go first, so that no worker is left to finish one alone.
 SLOW_FOLDERS = {"cli", "cuda", "npu", "pool"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=4, help="how many kills in a row a run must take")
 
 
 @cache
@@ -45,7 +49,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def no_preload(monkeypatch):
     """New pools leave out the model libraries that this process has, and start much sooner."""
-    monkeypatch.setattr(cluster, "_WORTH_PRELOADING", ())
+    monkeypatch.setattr(processes, "_WORTH_PRELOADING", ())
 
 
 @pytest.fixture(scope="session")

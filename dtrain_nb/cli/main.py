@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import dtrain_nb
-from . import checkpoint, doctor, script
+from . import checkpoint, doctor, pools, script
 from ..pool.launch.nodes import join, split_address
 from ..pool.transport.wire import private_folder
 from ..runtime.errors import ConfigError, DtrainError, local_path
@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
     node.add_argument("--token-file", required=True, metavar="FILE", help="- for standard input")
     node.set_defaults(run=_join)
 
-    for module in doctor, script, checkpoint:
+    for module in pools, doctor, script, checkpoint:
         module.add_parser(commands)
     return parser
 

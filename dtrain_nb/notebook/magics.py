@@ -9,11 +9,12 @@ __all__ = ['BackgroundCell', 'Notebook', 'dist_init', 'dist_reset', 'dist_shutdo
 # %% ../../nbs/api/notebook/magics.ipynb #0db1b8ba
 import re
 import sys
+import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NoReturn
 
@@ -28,7 +29,11 @@ from .panel import STORE
 from .reports import StatusTable, profile_report
 from .screen import CellScreen
 from ..pool.job import Job
+from ..pool.named import registry
+from ..pool.named.keeper import KeptPool
+from ..pool.named.remote import Link, attach
 from ..pool.namespace.names import names_in
+from ..pool.ranks import Ranks
 from ..pool.session import Session
 from ..pool.transport.messages import Spec
 from ..runtime.errors import ConfigError, DtrainError, RankError
@@ -46,21 +51,28 @@ class BackgroundCell:
 
     def raise_if_failed(self) -> None:
         """Raise if the cell has failed unnoticed. Run All must not go on as if it had worked."""
-        if self.job.ended.is_set() and not self.reported:
+        if not self.reported and self.job.has_ended():
             self.reported = True
-            if self.job.error:
+            failure = self.job.failure()
+            if failure:
                 raise DtrainError(
-                    f"The background cell failed: {self.job.error.message}. Its output has the "
+                    f"The background cell failed: {failure.message}. Its output has the "
                     "traceback. This cell has not run; run it again to go on anyway."
                 )
 
 
-def _describe(session: Session) -> str:
-    spec, size = session.cluster.spec, session.ranks.size
-    ranks = "1 rank" if size == 1 else f"{size} ranks"
-    if spec.nodes > 1:
-        return f"{ranks} on {spec.device} across {spec.nodes} machines"
-    return f"{ranks} on {spec.device}"
+def _satisfies(running: Spec, asked: Spec, only_given: bool) -> bool:
+    """Whether ranks that were started as `running` are what `asked` asks for."""
+    nodes = running.nodes + running.missing_nodes
+    if only_given:  # a named pool's name says enough
+        asked = replace(asked, devices=asked.devices or running.devices)
+        asked.nodes = nodes if asked.nodes == 1 else asked.nodes
+    return (
+        asked.num_processes in (None, running.num_processes)
+        and asked.device in ("auto", running.device)
+        and (running.share_devices or not asked.share_devices)
+        and (asked.devices, asked.nodes) == (running.devices, nodes)
+    )
 
 
 class Notebook:
@@ -68,21 +80,94 @@ class Notebook:
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.session: Session | None = None
+        self._session: Session | None = None
+        self.link: Link | None = None  # to the keeper, if the pool has a name
         self.background: BackgroundCell | None = None  # the latest
         self.help = Introspection(shell, lambda: self.session)
         self._cells = OrdinaryCells(shell, lambda: self.session)
         self._labels: Counter[int] = Counter()
 
+    @property
+    def session(self) -> Session | None:
+        """The running ranks, if there are any."""
+        if self.link and not self.link.is_open:  # as after `dtrain stop`
+            self._session = self.background = None
+        return self._session
+
     def start(self, spec: Spec, address: str | None = None) -> Session:
-        """Start the ranks."""
+        """Start ranks that end with this kernel."""
+        return self._start(Ranks(spec, address))
+
+    def _start(self, ranks: Ranks, suffix: str = "") -> Session:
         screen = CellScreen()
-        self.session = Session(spec, self._cells.history, screen, address)
-        screen.write("stdout", f"Started {_describe(self.session)}.\n")
-        return self.session
+        self._session = Session.start(ranks, self._cells.history, screen)
+        screen.write("stdout", f"Started {ranks.spec()}{suffix}.\n")
+        return self._session
+
+    def attach(self, name: str, spec: Spec, address: str | None) -> None:
+        """Attach to the pool `name`, which is started if there is none."""
+        link, has_ranks = attach(name)
+        pool = link.pool()
+        try:
+            if not has_ranks:
+                pool.open(spec, address)
+                self._start(pool.ranks, f" as the pool {name!r}, which outlives this kernel")
+            elif _satisfies(pool.ranks.spec(), spec, only_given=True):
+                self._follow(pool, name)
+            else:
+                raise ConfigError(
+                    f"The pool {name!r} has {pool.ranks.spec()}, unlike these options. Attach "
+                    f"with %dist_init --name {name} alone, or end it with `dtrain stop {name}`."
+                )
+        except BaseException:
+            self._session = self.background = None
+            link.detach()
+            raise
+        self.link = link
+
+    def _follow(self, pool: KeptPool, name: str) -> None:
+        """Take over running ranks. Their last cell becomes the background cell."""
+        session = self._session = Session(pool.ranks, self._cells.history)
+        print(f"Attached to the pool {name!r}, with {pool.ranks.spec()}.")
+        last_cell = pool.last_cell()
+        if last_cell:
+            print("From its last cell:")
+            source, was_seen = last_cell
+            screen = CellScreen(session.jobs.request, background=True)
+            self.put_in_background(BackgroundCell(pool.follow(screen), screen, source, was_seen))
+
+    def put_in_background(self, cell: BackgroundCell) -> None:
+        """Make `cell` the background cell."""
+        self.background = cell
+        if hasattr(self.shell, "kernel"):
+            on_idle_interrupt(self.shell.kernel, self.explain_idle_stop)
+
+    def leave(self, end_named: bool) -> None:
+        """End the ranks. A named pool is only detached from, unless `end_named`."""
+        session, link = self.session, self.link
+        self._session = self.link = self.background = None
+        try:
+            if session and (end_named or not link):
+                session.close()
+                while link and registry.is_alive(link.name):  # until its name is free
+                    time.sleep(0.02)
+        finally:
+            if link:
+                link.detach()
+
+    def session_or_start(self, spec: Spec) -> Session:
+        """The session, which is started if there is none."""
+        if self.session is None and self.link is None:
+            return self.start(spec)
+        return self.require_session()
 
     def require_session(self) -> Session:
         """The session, or an error if there is none."""
+        if self.session is None and self.link:
+            raise DtrainError(
+                f"The pool {self.link.name!r} has ended, or has dropped this kernel. "
+                f"%dist_init --name {self.link.name} starts it or attaches to it again."
+            )
         if self.session is None:
             raise DtrainError("No ranks are running. Start them with %dist_init or %%distributed.")
         return self.session
@@ -119,62 +204,62 @@ class Notebook:
 
         The toolbar's Stop doesn't: a press meant for a cell that has just ended would end the run.
         """
-        if self.background and not self.background.job.ended.is_set():
+        if self.session and self.background and not self.background.job.has_ended():
             self.background.job.notify(
                 "The toolbar's Stop doesn't reach a background cell. Run %dist_interrupt, or "
                 "press Stop on its dashboard."
             )
 
 # %% ../../nbs/api/notebook/magics.ipynb #09aa4fb7
-def _satisfies(running: Spec, asked: Spec) -> bool:
-    """Whether ranks that were started as `running` are what `asked` asks for."""
-    return (
-        asked.num_processes in (None, running.num_processes)
-        and asked.device in ("auto", running.device)
-        and (running.share_devices or not asked.share_devices)
-        and (asked.devices, asked.nodes) == (running.devices, running.nodes)
-    )
-
-
 def dist_init(notebook: Notebook, options: Namespace) -> None:
     devices = tuple(options.devices) if options.devices else None
     spec = Spec(
         options.num_processes, options.device, devices, options.share_devices, nodes=options.nodes
     )
-    session = notebook.session
-    if session and session.ranks.is_alive():
-        if _satisfies(session.cluster.spec, spec):
-            print(f"Already running {_describe(session)}. %dist_reset restarts them.")
+    session, link = notebook.session, notebook.link
+    name = link.name if link and session else None
+    if session and (link or session.ranks.is_alive()):
+        running = session.ranks.spec()
+        if options.name in (None, name) and _satisfies(running, spec, only_given=bool(link)):
+            print(f"Already running {running}. %dist_reset restarts them.")
             return
-        if session.has_run:
+        keeps_running = link and options.name not in (None, name)
+        if session.has_run and not keeps_running:
             raise ConfigError(
-                f"Already running {_describe(session)}, and other options would lose their "
+                f"Already running {running}, and other options would lose their "
                 "variables. Run %dist_shutdown first."
             )
-    dist_shutdown(notebook, options)
-    notebook.start(spec, options.address)
+    if options.name is None:
+        notebook.leave(end_named=True)
+        notebook.start(spec, options.address)
+    else:
+        registry.folder_of(options.name)  # a bad name must not cost the present ranks
+        notebook.leave(end_named=options.name == name)
+        notebook.attach(options.name, spec, options.address)
 
 
 def dist_reset(notebook: Notebook, options: Namespace) -> None:
     session = notebook.require_session()
     notebook.background = None
     session.restart(CellScreen())
-    print(f"Restarted {_describe(session)}.")
+    print(f"Restarted {session.ranks.spec()}.")
 
 
 def dist_shutdown(notebook: Notebook, options: Namespace) -> None:
-    session = notebook.session
-    notebook.session = notebook.background = None
-    if session:
-        session.close()
+    notebook.leave(end_named=True)
 
 # %% ../../nbs/api/notebook/magics.ipynb #1e2e8203
 def distributed(notebook: Notebook, options: Namespace, cell: str) -> None:
-    count = getattr(options, "num_processes", None)  # %%rank has no such option
-    session = notebook.session or notebook.start(Spec(count))
-    if count not in (None, session.cluster.spec.num_processes):
+    count = getattr(options, "num_processes", None)  # %%rank lacks these two options
+    restarts = getattr(options, "restarts", 0)
+    if restarts < 0 or (restarts and (options.ranks or not options.background)):
         raise ConfigError(
-            f"-n {count} doesn't match the running {_describe(session)}. Drop the option, or "
+            "--restarts takes a count, for a cell that runs on all ranks with --background."
+        )
+    session = notebook.session_or_start(Spec(count))
+    if count is not None and count != session.ranks.spec().num_processes:
+        raise ConfigError(
+            f"-n {count} doesn't match the running {session.ranks.spec()}. Drop the option, or "
             "run %dist_shutdown first, which loses their variables."
         )
     question = re.fullmatch(r"\s*([\w.]+)\?(\??)\s*", cell)
@@ -191,12 +276,10 @@ def distributed(notebook: Notebook, options: Namespace, cell: str) -> None:
             earlier.raise_if_failed()
         label = notebook.next_label()
         job = session.submit(
-            cell, screen, options.ranks, names, label, first_line=2, profile=options.profile
+            cell, screen, options.ranks, names, label, 2, options.profile, restarts
         )
     if options.background:
-        notebook.background = BackgroundCell(job, screen, cell)
-        if hasattr(notebook.shell, "kernel"):
-            on_idle_interrupt(notebook.shell.kernel, notebook.explain_idle_stop)
+        notebook.put_in_background(BackgroundCell(job, screen, cell))
     elif options.profile:
         display(profile_report(job.wait()))
     else:
@@ -208,7 +291,7 @@ def dist_push(notebook: Notebook, options: Namespace) -> None:
     missing = [name for name in options.names if name not in namespace]
     if missing:
         raise ConfigError(f"The notebook has no variable called {', '.join(missing)}.")
-    session = notebook.session or notebook.start(Spec())
+    session = notebook.session_or_start(Spec())
     screen = CellScreen()
     with notebook.between_steps(screen):
         session.push({name: namespace[name] for name in options.names}, screen)
@@ -223,8 +306,8 @@ def dist_pull(notebook: Notebook, options: Namespace) -> None:
 
 # %% ../../nbs/api/notebook/magics.ipynb #e41e0eff
 def dist_status(notebook: Notebook, options: Namespace) -> StatusTable:
-    statuses = notebook.require_session().cluster.statuses(timeout=2.0)
-    if notebook.background and not notebook.background.reported:
+    statuses = notebook.require_session().ranks.statuses()
+    if notebook.background:
         notebook.background.screen.show_here()
     return StatusTable(statuses)
 
@@ -243,7 +326,7 @@ def dist_debug(notebook: Notebook, options: Namespace) -> None:
 
 
 def dist_wait(notebook: Notebook, options: Namespace) -> None:
-    cell = notebook.background
+    cell = notebook.background if notebook.session else None
     if cell and not cell.reported:
         cell.reported = True
         cell.screen.show_here(only_if_lost=not cell.screen.is_unattended)
@@ -255,17 +338,14 @@ def dist_interrupt(notebook: Notebook, options: Namespace) -> None:
     cell = notebook.background
     if not job:
         print("No cell is running on the ranks.")
-    elif cell and cell.job is job:
+    elif cell and not cell.job.has_ended():
         cell.screen.show_here(only_if_lost=True)
         print("Stopping the background cell. A loop finishes its step, unless you press Stop.")
-        job.interrupt()
-        job.join(job.settled)
-        job.join(job.ended)
+        error = cell.job.stop()
         cell.reported = True
-        print(f"It has stopped: {job.error.message}." if job.error else "It has stopped.")
+        print(f"It has stopped: {error.message}." if error else "It has stopped.")
     else:  # a cell that has failed, and that a rank hasn't left yet
-        job.interrupt()
-        job.join(job.settled)
+        job.stop()
         print("The ranks have left the failed cell.")
 
 # %% ../../nbs/api/notebook/magics.ipynb #e3906374

@@ -67,7 +67,7 @@ def _parsers() -> dict[str, Parser]:
         "%dist_interrupt": "Stop the background cell, as the Stop button would, and wait for it.",
         "%dist_debug": "Open pdb on the last error's frames, or at a background cell's breakpoint.",
         "%dist_reset": "Replace the ranks with fresh ones. All their variables are lost.",
-        "%dist_shutdown": "End the ranks, after any save in flight. All their variables are lost.",
+        "%dist_shutdown": "End the ranks, once a trainer has saved. All their variables are lost.",
         "%dist_metrics": "Return what log() has recorded: {name: {'step': [...], 'value': [...]}}.",
     }
     made = {magic.lstrip("%"): Parser(magic, text) for magic, text in descriptions.items()}
@@ -85,6 +85,14 @@ def _parsers() -> dict[str, Parser]:
     add("--share-devices", action="store_true", help="let ranks outnumber GPUs, for testing")
     add("--nodes", type=int, default=1, metavar="N", help="machines, counting this one")
     add("--address", metavar="HOST[:PORT]", help="where the other machines reach this one")
+    add("--name", help="the pool outlives this kernel, and the same line attaches to it again")
+    made["distributed"].add_argument(
+        "--restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="after a crash, run a background cell again on fresh ranks, up to N times",
+    )
     made["distributed"].add_argument("--ranks", type=numbers, metavar="0,1", help="only these")
     made["rank"].add_argument("ranks", type=numbers, help="such as 0, 0,1 or [0,1]")
     for name in "distributed", "rank":

@@ -30,6 +30,7 @@ from ..pool.namespace.tracking import PartGroup, fingerprint
 from ..pool.namespace.values import kind_of
 from ..pool.namespace.variables import WriteHistory
 from ..pool.session import Session
+from ..pool.transport.messages import tick
 from ..pool.worker import tasks
 from ..pool.worker.memory import freeing
 from ..runtime.internals.ipython_state import autoreloader
@@ -287,7 +288,7 @@ class OrdinaryCells:
 
     def _after_any_code(self) -> None:
         if self._cell is not None:
-            self.history.last_cell = self.history.tick()
+            self.history.last_cell = tick()
             self._unrecorded = True
 
     def _after(self, result: Any) -> None:

@@ -8,20 +8,21 @@ __all__ = ['P', 'R', 'Task', 'SILENCE_SECONDS', 'MOST_RANKS', 'Reply', 'Replies'
 
 # %% ../../nbs/api/pool/cluster.ipynb #749d6ea2
 import itertools
-import os
+import math
 import queue
 import secrets
 import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .launch.nodes import RemoteNodes
-from .launch.processes import SAVE_SECONDS, Watchdog
+from .launch.processes import SAVE_SECONDS, Environment, Watchdog, ranks_are_finishing
 from .output import Output, OutputRouter
 from .transport import messages, wire
 from .transport.messages import CollectiveLog, Failure, Outcome, Spec, Status
@@ -105,11 +106,10 @@ class Connection:
         self._sock, self._changed, self._on_output = sock, changed, on_output
         self._numbers = itertools.count()
         self._pending: dict[int, Reply] = {}
-        self._outgoing: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._sender = wire.Sender(sock)
         if sock.family != socket.AF_UNIX:
             wire.limit_reads(sock, SILENCE_SECONDS)
-        for target in self._read, self._write:
-            threading.Thread(target=target, name=f"dtrain rank {rank}", daemon=True).start()
+        threading.Thread(target=self._read, name=f"dtrain rank {rank}", daemon=True).start()
 
     def ask(self, task: Task[P, Any], /, *arguments: P.args, **_: P.kwargs) -> Reply:
         """Have the rank's main thread do `task` in its turn. It doesn't wait."""
@@ -121,23 +121,14 @@ class Connection:
 
     def _send(self, task: object, arguments: object, now: bool) -> Reply:
         reply = Reply(next(self._numbers))
-        # Here, so that a failure reaches the caller. In the thread it would leave the cell waiting.
-        pieces = wire.encode((reply.number, task, arguments, now))
         self._pending[reply.number] = reply
-        self._outgoing.put(pieces)
+        self._sender.put((reply.number, task, arguments, now))
         return reply
 
     def hang_up(self) -> None:
         """Tell the rank to end. Its last output is still read."""
         with suppress(OSError):
             self._sock.shutdown(socket.SHUT_WR)
-
-    def _write(self) -> None:
-        with suppress(OSError):
-            for pieces in iter(self._outgoing.get, None):
-                pieces.reverse()
-                while pieces:  # each is freed once it is sent
-                    self._sock.sendall(pieces.pop())
 
     def _read(self) -> None:
         details = ""
@@ -154,7 +145,7 @@ class Connection:
             message = f"rank {self.rank} on {self.host} was lost: its connection closed"
         except Exception as error:
             message = f"a message from rank {self.rank} could not be read: {error!r}"
-        self._outgoing.put(None)
+        self._sender.close()
         wire.close(self._sock)
         with self._changed:
             self.lost = RankError(message, self.rank, details=details)
@@ -208,14 +199,6 @@ def check_spec(spec: Spec) -> None:
         raise ConfigError(f"devices must be different whole numbers, such as 0,2; not {devices}.")
 
 # %% ../../nbs/api/pool/cluster.ipynb #bdadc455
-# If the kernel uses these, the ranks will: the supervisor then imports them once for all.
-_WORTH_PRELOADING = (
-    *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
-    *("diffusers.models.modeling_utils", "diffusers.models.transformers"),
-    *("transformers.modeling_utils", "peft"),
-)
-
-
 class Launcher:
     """Starts and ends the ranks' processes on all machines. `say` shows the user a line."""
 
@@ -224,14 +207,36 @@ class Launcher:
         self.spec = replace(spec, token=secrets.token_hex(32).encode())
         self.watchdog: Watchdog | None = None  # of this machine's ranks
         self.nodes: RemoteNodes | None = None
+        self._say = say
         self._incoming: queue.Queue[wire.Incoming] = queue.Queue()
         if spec.nodes > 1:
             self.nodes = RemoteNodes(spec.nodes - 1, address, self.spec.token, self._incoming, say)
 
-    def start(self, on_rank: Callable[[socket.socket, int, str], None]) -> None:
+    def wait_for_machines(self, while_waiting: Callable[[], object], seconds: float) -> None:
+        """Wait until this machine is free, and at most `seconds` for the others to join."""
+        notice_at = time.monotonic() + 5
+        while ranks_are_finishing():
+            if time.monotonic() > notice_at:
+                notice_at = math.inf
+                self._say("Waiting for the ranks of an ended pool to finish their step and save.")
+            while_waiting()
+            time.sleep(0.1)
+        if self.nodes:
+            joined = self.nodes.wait_for_nodes(while_waiting, seconds)
+            self.spec = replace(
+                self.spec, nodes=1 + joined, missing_nodes=self.nodes.count - joined
+            )
+        if self.spec.missing_nodes:
+            self._say(f"Going on without {self.spec.missing_nodes} machine(s).")
+
+    def start(
+        self,
+        where: Environment,
+        on_rank: Callable[[socket.socket, int, str], None],
+        while_waiting: Callable[[], object],
+    ) -> None:
         """Start the ranks, and call `on_rank(socket, rank, host)` until all have connected."""
-        preload = tuple(name for name in _WORTH_PRELOADING if name in sys.modules)
-        spec = replace(self.spec, start=self.spec.start + 1, preload=preload)
+        spec = replace(self.spec, start=self.spec.start + 1, preload=where.preload)
         if self.nodes:
             spec.master = self.nodes.rendezvous()
             spec.token_file = str(self.nodes.token_file)
@@ -239,15 +244,17 @@ class Launcher:
         spec.kernel = f"{spec.folder}/kernel"
         self.spec = spec
         with closing(wire.Listener(spec.kernel, spec.token, self._incoming)):
-            self.watchdog = Watchdog(spec)
-            self._admit_ranks(self.watchdog, on_rank)
+            self.watchdog = Watchdog(spec, where)
+            self._admit_ranks(self.watchdog, on_rank, while_waiting)
 
-    def _admit_ranks(self, watchdog: Watchdog, on_rank: Callable[..., None]) -> None:
+    def _admit_ranks(
+        self, watchdog: Watchdog, on_rank: Callable[..., None], while_waiting: Callable[[], object]
+    ) -> None:
         spec = self.spec
         connected = 0
         expected = None  # until this machine's supervisor has sent its plan
         while connected != expected:
-            sock, hello = self._next_caller(watchdog)
+            sock, hello = self._next_caller(watchdog, while_waiting)
             # `spec.start` in a pattern turns away the processes of an earlier start.
             match hello:
                 case ("machine", *_) if self.nodes:
@@ -267,8 +274,11 @@ class Launcher:
                 case _:
                     sock.close()
 
-    def _next_caller(self, watchdog: Watchdog) -> wire.Incoming:
+    def _next_caller(
+        self, watchdog: Watchdog, while_waiting: Callable[[], object]
+    ) -> wire.Incoming:
         while True:
+            while_waiting()
             with suppress(queue.Empty):
                 return self._incoming.get(timeout=0.1)
             log = watchdog.failure()
@@ -348,11 +358,11 @@ class ConnectedRanks:
     def _poll_each(
         self, arguments: dict[int, tuple[Any, ...]], timeout: float, task: Callable[..., R]
     ) -> dict[int, R]:
-        connections = self.connections
-        replies = Replies({r: connections[r].ask_now(task, *own) for r, own in arguments.items()})
+        asked = [conn for conn in self.connections if conn.rank in arguments]
+        replies = Replies({conn.rank: conn.ask_now(task, *arguments[conn.rank]) for conn in asked})
         with self.changed:
             self.changed.wait_for(
-                lambda: all(connections[r].lost for r in replies.running()), timeout
+                lambda: all(c.lost or replies[c.rank].done for c in asked), timeout
             )
             unanswered = replies.running().keys() | replies.failures().keys()
         return {rank: reply.value for rank, reply in replies.items() if rank not in unanswered}
@@ -365,9 +375,9 @@ class Cluster(ConnectedRanks):
         super().__init__()
         self._launcher = Launcher(spec, address, lambda text: self.output.notify(text, "stdout"))
         self.router = OutputRouter()
-        self.stopped_because = ""
-        self._closed = False
-        self._pid = os.getpid()
+        self.environment = Environment.here()  # that the ranks were started in
+        self.stopped_because = "they have not started"
+        self.crashed = False  # they were stopped because a rank died, or a GPU failed
 
     @property
     def spec(self) -> Spec:
@@ -383,25 +393,40 @@ class Cluster(ConnectedRanks):
         """Send the ranks' output to `output` from now on."""
         self.router.switch_to(output)
 
-    def start(self) -> None:
+    def start(
+        self,
+        where: Environment,
+        while_waiting: Callable[[], object] = lambda: None,  # It may raise, to cancel the start
+        join_seconds: float = math.inf,  # After which it goes on without missing machines
+    ) -> None:
         """Start fresh ranks, and return when all have joined their process group."""
         self.stop("they were restarted")
         self._launcher.wait_until_gone(self.connections, self.changed)
-        if self._launcher.nodes:
-            self._launcher.nodes.wait_for_nodes()
+        self._launcher.wait_for_machines(while_waiting, join_seconds)
+        self.environment = where
         try:
-            self.connections = []
-            self.stopped_because = ""
-            self._launcher.start(self._connect)
-            self.connections.sort(key=lambda conn: conn.rank)
-            replies = [c.ask(tasks.sync_env, os.getcwd(), sys.path, {}) for c in self.connections]
-            self.wait_for(lambda: all(reply.done for reply in replies))
+            self._connect_all(where, while_waiting)
+            replies = [
+                c.ask(tasks.sync_env, where.folder, where.path, {}) for c in self.connections
+            ]
+            while not self.wait_for(lambda: all(reply.done for reply in replies), 0.1):
+                while_waiting()
         except BaseException:
             self.stop("they failed to start", patience=0)
             raise
 
-    def _connect(self, sock: socket.socket, rank: int, host: str) -> None:
-        self.connections.append(Connection(sock, rank, host, self.changed, self.router.add))
+    def _connect_all(self, where: Environment, while_waiting: Callable[[], object]) -> None:
+        found: list[Connection] = []
+
+        def connect(sock: socket.socket, rank: int, host: str) -> None:
+            found.append(Connection(sock, rank, host, self.changed, self.router.add))
+
+        try:
+            self._launcher.start(where, connect, while_waiting)
+        finally:  # other threads see the old ranks or the new ones, and never some of each
+            self.connections = sorted(found, key=lambda conn: conn.rank)
+            self.stopped_because = ""
+            self.crashed = False
 
     def statuses(self, timeout: float) -> list[Status]:
         """What each rank is doing. One that holds the GIL in native code can't answer."""
@@ -413,27 +438,24 @@ class Cluster(ConnectedRanks):
             statuses.append(answers.get(conn.rank, unknown))
         return statuses
 
-    def stop(self, reason: str, patience: float = SAVE_SECONDS) -> None:
-        """Begin ending the ranks. A save in flight gets `patience` seconds."""
+    def stop(self, reason: str, patience: float = SAVE_SECONDS, finish_step: bool = False) -> None:
+        """Begin ending the ranks. A save gets `patience` seconds, with the step before it."""
         if self.stopped_because:
             return
         self.stopped_because = reason
         dead = {conn.rank for conn in self.connections if conn.lost}
-        if dead:
-            self.poll(range(len(self.connections)), 1.0, tasks.note_dead, dead)
+        if dead or not finish_step:
+            self.poll(range(len(self.connections)), 1.0, tasks.give_up, dead)
         for conn in self.connections:
             conn.hang_up()
         self._launcher.shut_down(patience, [conn.rank for conn in self.connections if conn.silent])
 
-    def close(self) -> None:
+    def close(self, reason: str = "the pool was closed") -> None:
         """End the ranks for good, and wait until they are gone."""
-        if os.getpid() != self._pid or self._closed:  # a forked child doesn't own them
-            return
-        self.stop("the pool was closed")
+        self.stop(reason)
         try:
             self._launcher.wait_until_gone(self.connections, self.changed)
         finally:
             if self._launcher.nodes:
                 self._launcher.nodes.close()
-            self._closed = True
             self.router.close()

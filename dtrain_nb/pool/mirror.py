@@ -6,7 +6,6 @@
 __all__ = ['Plan', 'EditFinder', 'Conflicts', 'Surroundings', 'Mirror']
 
 # %% ../../nbs/api/pool/mirror.ipynb #e35ad88f
-import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from .launch.processes import Environment
 from .namespace.modules import Load, ModulePath
 from .namespace.names import PREDEFINED, Names, is_user_name
 from .namespace.process import SETTINGS, environment_changes
@@ -49,7 +49,7 @@ from dtrain_nb.pool.namespace.variables import (
     pushed_edits,
 )
 from .ranks import Ranks
-from .transport.messages import Variables
+from .transport.messages import Variables, tick
 from .worker import tasks
 from ..runtime.errors import ConfigError, RankError
 from ..runtime.internals.ipython_state import autoreload_mode
@@ -244,7 +244,7 @@ class Conflicts:
 
     def add(self, name: str, reason: str, anywhere: bool = False) -> None:
         """Note that the ranks' `name` isn't the notebook's."""
-        self.open[name] = _Conflict(self._history.tick(), reason, anywhere)
+        self.open[name] = _Conflict(tick(), reason, anywhere)
 
     def settle(self, held: Sequence[Variables]) -> None:
         """Forget the conflicts that a later write on either side has ended."""
@@ -426,11 +426,13 @@ _RESTORED_AFTER_PAUSE = ("seeds", "grad mode")
 class Surroundings:
     """Sends the ranks the kernel's folder, path, environment, modules and settings."""
 
-    def __init__(self, history: WriteHistory, table: ObjectTable, ranks: Ranks) -> None:
+    def __init__(
+        self, history: WriteHistory, table: ObjectTable, ranks: Ranks, sent: Environment
+    ) -> None:
         self._history = history
         self._table = table
         self._ranks = ranks
-        self._sent = (os.getcwd(), list(sys.path), dict(os.environ))
+        self.sent = sent  # what the ranks have
         self._settings_sent = dict.fromkeys((*SETTINGS, "seeds"), 0)  # when
         self.origins: dict[str, tuple[str, str]] = {}  # of the ranks' `from a import b`
         history.modules.check(libraries=True)
@@ -442,12 +444,13 @@ class Surroundings:
 
     def send_environment(self) -> None:
         """Send the working folder, `sys.path` and the environment variables."""
-        now = (os.getcwd(), list(sys.path), dict(os.environ))
-        if now == self._sent:
+        now = Environment.here()
+        if now == self.sent:
             return
-        changes, too_late = environment_changes(self._sent[2])
-        self._ranks.run_on_all(tasks.sync_env, os.getcwd(), list(sys.path), changes)
-        self._sent = now
+        changes, too_late = environment_changes(self.sent.variables)
+        folder = None if now.folder == self.sent.folder else now.folder
+        self._ranks.run_on_all(tasks.sync_env, folder, now.path, changes)
+        self.sent = now
         if too_late:
             self._ranks.notify(
                 f"The ranks read {', '.join(too_late)} only when they start. %dist_reset "
@@ -490,7 +493,7 @@ class Surroundings:
         settings = self._history.settings
         if settings is None:
             return
-        now = self._history.tick()
+        now = tick()
         for name, sent_at in self._settings_sent.items():
             entries = settings.written_since(name, sent_at)
             if not entries:
@@ -524,27 +527,36 @@ def _pair_with_ranks(ranks: Ranks, table: ObjectTable, group: PartGroup) -> bool
 class Mirror:
     """Keeps what `ranks` use of the notebook up to date. Fresh ranks need a fresh mirror."""
 
-    def __init__(self, history: WriteHistory, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        history: WriteHistory,
+        ranks: Ranks,
+        sent: Environment,  # That the ranks have
+        table: ObjectTable | None = None,  # Of the parts that they may have already
+    ) -> None:
         self.history = history
         self.ranks = ranks
-        self.table = ObjectTable()
+        self.table = table or ObjectTable()
         self.edits = EditFinder(history, self.table)
         self.conflicts = Conflicts(history)
-        self.surroundings = Surroundings(history, self.table, ranks)
+        self.surroundings = Surroundings(history, self.table, ranks, sent)
         self.pulled: dict[str, int] = {}  # when
-        self._read_by_functions: set[str] = set()  # on the ranks, and so perhaps in any cell
+        self.read_by_functions: set[str] = set()  # on the ranks, and so perhaps in any cell
         self._imported: set[str] = set()  # submodules
         self._assigned: dict[ModulePath, int] = {}  # the assignments into modules that were sent
 
     def sync(
         self, names: Names, pushed: dict[str, Any] | None = None, classes: Sequence[type] = ()
-    ) -> None:
-        """Send `classes`, and what code with these `names` needs. `pushed` values always go."""
+    ) -> set[str]:
+        """Send `classes`, and what code with these `names` needs. `pushed` values always go.
+
+        Returns every name that the code may read.
+        """
         self.prune()
         self._send_assignments()
-        time = self.history.tick()
+        time = tick()
         plan = Plan(self.history, self.table, self.ranks.variables(), names)
-        _add_variables(plan, pushed or {}, self._read_by_functions)
+        _add_variables(plan, pushed or {}, self.read_by_functions)
         groups = self.edits.groups_to_check(plan.reached | plan.pushed.keys())
         _add_edits(plan, groups)
         if classes:
@@ -554,6 +566,7 @@ class Mirror:
         self.surroundings.origins |= names.origins
         self.conflicts.settle(self.ranks.variables())
         self.ranks.notify(*self.conflicts.notices(plan.reached))
+        return plan.reached
 
     def prune(self) -> None:
         """Note the notebook's new bindings, and release the values that they have replaced."""
@@ -566,7 +579,7 @@ class Mirror:
                 plan = Plan(self.history, self.table, self.ranks.variables(), Names())
                 plan.add(place, place.read(), range(len(plan.held)), required=False)
                 try:
-                    self._send(plan, self.history.tick())
+                    self._send(plan, tick())
                 except RankError as error:
                     self.ranks.notify(f"`{place}` can't be set on the ranks: {error.message}")
                 self._assigned[place] = number
@@ -587,7 +600,7 @@ class Mirror:
         if writes or imports or _missing_classes(plan, diffs):
             self.conflicts.unpaired -= _deliver(plan, diffs, imports, self.ranks, time)
         self._imported |= imports
-        self._read_by_functions.update(plan.names.late, *(p.reads for p in plan.probes.values()))
+        self.read_by_functions.update(plan.names.late, *(p.reads for p in plan.probes.values()))
         models = {place for place, found in plan.probes.items() if found.trainable}
         self.conflicts.sent_models |= plan.values.keys() & models
         self.history.copied = (self.history.copied - plan.values.keys()) | plan.pushed.keys()
@@ -599,7 +612,7 @@ class Mirror:
         self.history.written[name] = 0  # older than the ranks' value, so it isn't sent back
         self.history.copied.add(name)
         self.conflicts.open.pop(name, None)
-        self.pulled[name] = self.history.tick()
+        self.pulled[name] = tick()
         group = PartGroup(name, self.pulled[name])
         parts = {new_key(): part for part in own_parts(value)}
         self.table.add_synced(parts, group)

@@ -382,6 +382,7 @@ class Output:
     def __init__(self, screen: Screen, ranks: Collection[int] = ()) -> None:
         self.screen = screen
         self.finished = False
+        self.has_job = False  # one that finishes this output when it ends
         self.assertions: dict[int, str] = {}  # the first device-side assert of each rank's GPU
         self._buffers: dict[tuple[int, str], LineBuffer] = defaultdict(LineBuffer)
         self._merger = Merger(ranks)

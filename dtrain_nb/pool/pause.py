@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from .output import Screen, Stopped
 from .recovery.hang_detector import places
-from .transport.messages import PAUSED, Status
+from .transport.messages import PAUSED, Status, tick
 from ..runtime import events
 
 if TYPE_CHECKING:
@@ -57,8 +57,8 @@ class Pause:
         return self._held.is_set()
 
     @contextmanager
-    def hold(self, screen: Screen, tick: Callable[[], int]) -> Iterator[None]:
-        """Run the block at a step boundary, or after the job. `tick` is the namespace's clock."""
+    def hold(self, screen: Screen) -> Iterator[None]:
+        """Run the block at a step boundary, or after the job."""
         if self._ended.is_set() or self.is_held:
             yield
             return
@@ -68,7 +68,7 @@ class Pause:
                 screen.write("stdout", "Between two steps of the background cell:\n")
             yield
         finally:
-            self._release(tick())
+            self._release()
 
     def resume_after(self, *done: threading.Event) -> None:
         """Stay paused after the `hold` block, until a job that it started has set these."""
@@ -89,10 +89,10 @@ class Pause:
         except KeyboardInterrupt:
             raise Stopped("This cell has not run. The background cell goes on.") from None
 
-    def _release(self, now: int) -> None:
+    def _release(self) -> None:
         with self._cluster.changed:
             if self.is_held:
-                self._resume_time = now
+                self._resume_time = tick()
             self._wanted = False
             self._held.clear()
             self._cluster.changed.notify_all()
@@ -142,7 +142,7 @@ def serve_cells(around_cell: Callable[[], AbstractContextManager[None]]) -> None
     try:
         with redirect_stdout(sys.__stdout__):  # the background cell may have redirected it
             rank.outbox.send(PAUSED, number, rank.outcome())
-            while rank.paused and rank.task.to_stop != number:
+            while rank.paused and rank.task.to_stop != number and not rank.ending:
                 rank.run_next_task()
     finally:
         rank.paused = False
@@ -155,3 +155,5 @@ def serve_cells(around_cell: Callable[[], AbstractContextManager[None]]) -> None
     rank.steps.begin_cell()
     signal.signal(signal.SIGINT, handler)
     rank.task.enter(number)
+    if rank.ending:  # a cell may have been cut off in a collective, so no further step is safe
+        raise KeyboardInterrupt

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from .job import Job
 from .namespace.variables import WriteHistory
 from .output import Screen
+from .ranks import Ranks
 from .session import Session
 from .transport.messages import Spec, Status
 
@@ -35,13 +36,13 @@ class Pool:
         chosen = None if devices is None else tuple(devices)
         spec = Spec(num_processes, device, chosen, share_devices, nodes)
         history = WriteHistory(vars(sys.modules["__main__"]))
-        self._session = Session(spec, history, Screen(), address)
+        self._session = Session.start(Ranks(spec, address), history, Screen())
         self._background: Job | None = None  # until it is waited for
 
     @property
     def size(self) -> int:
         """The number of ranks, over all machines."""
-        return self._session.ranks.size
+        return self._session.ranks.size()
 
     def run(
         self,
@@ -103,10 +104,10 @@ class Pool:
 
     def status(self) -> list[Status]:
         """Each rank's `host`, `device`, `memory`, `state` and current `line`, even while busy."""
-        return self._session.cluster.statuses(timeout=2.0)
+        return self._session.ranks.statuses()
 
     def close(self) -> None:
-        """End the ranks, after any save in flight."""
+        """End the ranks. A trainer with a `checkpoint_dir` first finishes its step, and saves."""
         self._session.close()
 
     def __enter__(self) -> "Pool":

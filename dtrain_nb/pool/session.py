@@ -7,12 +7,13 @@ __all__ = ['Session']
 
 # %% ../../nbs/api/pool/session.ipynb #93be02d1
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .cluster import Cluster
-from .job import Job, by_blame, choose_rank
+from .job import Job
+from .launch.processes import Environment
 from .mirror import Mirror
 from .namespace.names import Names
 from dtrain_nb.pool.namespace.tracking import (
@@ -24,9 +25,10 @@ from dtrain_nb.pool.namespace.tracking import (
 )
 from .namespace.values import remember_source
 from .namespace.variables import WriteHistory
-from .output import Output, Screen
+from .output import Screen
 from .ranks import Ranks
-from .transport.messages import Cell, Failure, Spec
+from .restarts import record_setup
+from .transport.messages import Cell, tick
 from .worker import tasks
 from ..runtime.errors import ConfigError, DtrainError
 
@@ -47,17 +49,17 @@ def _call(mirror: Mirror, function: Callable[..., Any], args: Any, kwargs: Any) 
     names = Names(required=found.reads, words=found.words)
     mirror.sync(names, classes=list(found.classes.values()))
     packed = pack_for_ranks(call, known_classes(mirror.table))
-    results = mirror.ranks.run_on_all(tasks.call, packed, mirror.history.tick())
+    results = mirror.ranks.run_on_all(tasks.call, packed, tick())
     return [_unpack(result, mirror.table, "The result") for result in results]
 
 
 def _pull(mirror: Mirror, name: str, rank: int | None, bind: bool) -> Any:
     ranks = mirror.ranks
-    chosen = range(ranks.size) if rank is None else [rank]
+    chosen = range(ranks.size()) if rank is None else [rank]
     # The task's arguments are (name, gather, wanted).
     results = ranks.run(tasks.pull, dict.fromkeys(chosen, (name, False, True)))
     if None in results:  # the value holds sharded tensors
-        arguments = {other: (name, True, other in chosen) for other in range(ranks.size)}
+        arguments = {other: (name, True, other in chosen) for other in range(ranks.size())}
         results = ranks.run(tasks.pull, arguments)
     values = [_unpack(packed, mirror.table, f"`{name}`") for packed in results if packed]
     value = values if rank is None else values[0]
@@ -66,31 +68,6 @@ def _pull(mirror: Mirror, name: str, rank: int | None, bind: bool) -> Any:
     else:  # `x = pool.pull("x")` isn't a write that the ranks should follow
         mirror.history.bindings.expect(name, value)
     return value
-
-# %% ../../nbs/api/pool/session.ipynb #f08a4797
-def _kept_errors(ranks: Ranks) -> dict[int, Failure]:
-    connections = ranks.cluster.connections
-    return {each.rank: each.latest.kept for each in connections if each.latest.kept}
-
-
-def _debug_breakpoint(job: Job | None, rank: int | None) -> bool:
-    """Open the debugger if `job` has stopped at a breakpoint, and return whether it had."""
-    if job is None:
-        return False
-    prompts = job.prompts
-    stopped = prompts.stopped()
-    if stopped:
-        prompts.rank = choose_rank(rank, stopped, "at a breakpoint")
-        job.join(job.ended, until=lambda: not prompts.is_active())
-    return bool(stopped)
-
-
-def _debug_last_error(ranks: Ranks, rank: int | None, time: int) -> None:
-    kept = _kept_errors(ranks)
-    first = choose_rank(rank, by_blame(kept), "with an error's frames")
-    job = ranks.jobs.start(tasks.post_mortem, dict.fromkeys(kept, (time,)), last=False)
-    job.prompts.rank = first
-    job.wait()
 
 # %% ../../nbs/api/pool/session.ipynb #f9f2889a
 _cell_numbers = itertools.count(1)
@@ -106,11 +83,9 @@ def _make_cell(
     return Cell(source, filename, first_line, stored, profiled_on)
 
 
-def _start_cell(
-    mirror: Mirror, cell: Cell, names: Names | None, chosen: list[int], screen: Screen
-) -> Job:
+def _prepare_cell(mirror: Mirror, names: Names | None, chosen: list[int]) -> None:
     ranks = mirror.ranks
-    left_out = _kept_errors(ranks).keys() - set(chosen)
+    left_out = ranks.debugging.kept_errors().keys() - set(chosen)
     if left_out:  # an old error's frames may hold a lot of memory
         ranks.run(tasks.drop_frames, dict.fromkeys(left_out, ()))
     if names:
@@ -118,25 +93,47 @@ def _start_cell(
         mirror.surroundings.send_settings()
     else:
         mirror.prune()  # so that the notebook's writes so far count as earlier than this cell's
-    arguments = (cell, mirror.history.tick(), screen.watches_events)
-    return ranks.jobs.start(tasks.run, dict.fromkeys(chosen, arguments), last=True)
+
+# %% ../../nbs/api/pool/session.ipynb #70848879
+def _mirror_for_older_ranks(history: WriteHistory, ranks: Ranks) -> Mirror:
+    history.date_all()
+    theirs = ranks.environment().variables
+    shared = {name: value for name, value in theirs.items() if name in os.environ}
+    return Mirror(history, ranks, Environment(os.getcwd(), [], shared))
+
+
+def _introduce(mirror: Mirror) -> None:
+    """The first task of a new kernel."""
+    answers = mirror.ranks.run_on_all(tasks.claim_all)
+    mirror.read_by_functions.update(*(names for names, _ in answers))
+    _, folder = answers[0]
+    if folder != os.getcwd():
+        mirror.ranks.notify(f"The ranks work in {folder}, and the notebook in {os.getcwd()}.")
 
 # %% ../../nbs/api/pool/session.ipynb #28f6954c
 class Session:
-    """Live ranks that see the namespace of `history`."""
+    """`ranks` that are running, and see the namespace of `history`."""
 
-    def __init__(
-        self, spec: Spec, history: WriteHistory, screen: Screen, address: str | None = None
-    ) -> None:
+    def __init__(self, ranks: Ranks, history: WriteHistory) -> None:
+        self.ranks = ranks
+        self.jobs = ranks.jobs
         self.history = history
-        self.cluster = Cluster(spec, address)
-        self.ranks = Ranks(self.cluster, history.tick)
-        self.jobs = self.ranks.jobs
+        self.has_run = True  # whether these ranks may hold anything of the user's
+        self.mirror = _mirror_for_older_ranks(history, ranks)
+        self._start_number: int | None = None  # of the ranks that the mirror knows
+        # What a restart gives the ranks: their environment, and the states of the shared parts.
+        self._recorded: tuple[Environment, dict[int, Any]] | None = None
+
+    @classmethod
+    def start(cls, ranks: Ranks, history: WriteHistory, screen: Screen) -> "Session":
+        """Start `ranks`, and return their session."""
         try:
-            self.restart(screen)
+            session = cls(ranks, history)
+            session.restart(screen)
         except BaseException:
-            self.close()
+            ranks.close()
             raise
+        return session
 
     def close(self) -> None:
         """End the ranks."""
@@ -149,31 +146,40 @@ class Session:
             self._start()
 
     def _start(self) -> None:
-        self.mirror = Mirror(self.history, self.ranks)
-        self.has_run = False  # whether these ranks may hold anything of the user's
-        self.cluster.start()
+        here = Environment.here()
+        self.mirror = Mirror(self.history, self.ranks, here)
+        self.has_run = False
+        self.ranks.start(here)
+        self._start_number = self.ranks.spec().start
+
+    def _meet_other_ranks(self) -> None:
+        """These ranks were started by a job after a crash, or by an earlier kernel."""
+        if self._recorded:
+            sent, states = self._recorded
+            old = self.mirror
+            old.table.go_back(states)  # so that the edits since then are sent again
+            self.mirror = Mirror(self.history, self.ranks, sent, old.table)
+            self.mirror.read_by_functions = old.read_by_functions
+            self.mirror.surroundings.origins = old.surroundings.origins
+        else:
+            self.mirror = _mirror_for_older_ranks(self.history, self.ranks)
+            _introduce(self.mirror)
 
     @contextmanager
-    def _turn(self, screen: Screen, finish_output: bool = True) -> Iterator[None]:
+    def _turn(self, screen: Screen) -> Iterator[None]:
         """Make the ranks ready for an operation, whose output goes to `screen`."""
         self.ranks.require_open()
-        with self.jobs.between_steps(screen):
-            output = Output(screen)
-            self.cluster.show_on(output)
-            try:
-                if not self.jobs.is_paused():
-                    self.jobs.wait_for_failed_cell()
-                    if self.ranks.stop_if_lost():
-                        self._start()
-                self.mirror.surroundings.send_environment()
-                self.mirror.surroundings.send_modules()
-                self.has_run = True
-                yield
-            except BaseException:
-                output.finish()
-                raise
-            if finish_output:
-                output.finish()
+        with self.jobs.between_steps(screen), self.ranks.showing(screen):
+            if self.ranks.stop_if_lost():
+                self._start()
+            number = self.ranks.spec().start
+            if number != self._start_number:
+                self._meet_other_ranks()
+                self._start_number = number
+            self.mirror.surroundings.send_environment()
+            self.mirror.surroundings.send_modules()
+            self.has_run = True
+            yield
 
     def submit(
         self,
@@ -184,20 +190,27 @@ class Session:
         label: str | None = None,
         first_line: int = 1,
         profile: bool = False,
+        restarts: int = 0,
     ) -> Job:
         """Start a cell. It sees the notebook's variables only if its `names` are given."""
-        chosen = self.ranks.select(ranks)
-        code = _make_cell(cell, names, label, first_line, len(chosen) if profile else 0)
-        with self._turn(screen, finish_output=False):
-            return _start_cell(self.mirror, code, names, chosen, screen)
+        named = None if ranks is None else self.ranks.select(list(ranks))
+        with self._turn(screen):
+            chosen = self.ranks.select(named)  # fresh ranks may be on more machines
+            code = _make_cell(cell, names, label, first_line, len(chosen) if profile else 0)
+            _prepare_cell(self.mirror, names, chosen)
+            setup = b""
+            if restarts:
+                setup = record_setup(self.mirror, names or Names())
+                self._recorded = self.mirror.surroundings.sent, self.mirror.table.synced_states()
+            return self.jobs.start_cell(code, chosen, restarts, setup)
 
     def debug(self, rank: int | None, screen: Screen) -> None:
         """Debug a background cell that is at a breakpoint, or else the last error's frames."""
         if rank is not None:
             self.ranks.select([rank])
-        if not _debug_breakpoint(self.jobs.current, rank):
+        if not self.ranks.debugging.open_breakpoint(rank):
             with self._turn(screen):
-                _debug_last_error(self.ranks, rank, self.history.tick())
+                self.ranks.debugging.open_last_error(rank)
 
     def call(
         self, function: Callable[..., Any], args: Any, kwargs: Any, screen: Screen

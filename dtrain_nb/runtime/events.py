@@ -42,7 +42,7 @@ def publish(topic: str, payload: Any) -> bool:
 # %% ../../nbs/api/runtime/events.ipynb #43258e7f
 STOP = "stop"  # the Stop button, Ctrl-C or `Trainer.stop()`
 SAVE = "save"  # the Save button
-TERMINATE = "terminate"  # SIGTERM
+TERMINATE = "terminate"  # SIGTERM, or the end of a pool
 PAUSE = "pause"  # another cell is waiting for the ranks: see `pool.pause`
 
 
@@ -75,6 +75,10 @@ class Scope:
         if taken and name == STOP:
             self.stopped = True
         return taken
+
+    def listens(self, *names: str) -> bool:
+        """Whether one listener takes all these requests."""
+        return any(set(names) <= set(inbox.names) for inbox in (*self.inboxes, self.standing))
 
     def deliver(self, name: str) -> bool:
         """Pass a request to those that listen for it. False if there are none."""

@@ -6,11 +6,13 @@
 __all__ = ['versions', 'compare_versions', 'split_address', 'RemoteNodes', 'join']
 
 # %% ../../../nbs/api/pool/launch/nodes.ipynb #9000075d
+import math
 import platform
 import queue
 import select
 import shlex
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,7 +24,7 @@ from typing import Any
 import psutil
 
 import dtrain_nb
-from .processes import GRACE_SECONDS, SAVE_SECONDS, Watchdog
+from .processes import GRACE_SECONDS, SAVE_SECONDS, Environment, Watchdog
 from ..transport import wire
 from ..transport.messages import Spec
 from ...runtime.errors import ConfigError, DtrainError
@@ -135,8 +137,8 @@ class RemoteNodes:
         self.token_file = _write_token(token)
         self._joined: list[_Node] = []
 
-    def wait_for_nodes(self) -> None:
-        """Wait until enough machines have joined."""
+    def wait_for_nodes(self, while_waiting: Callable[[], object], seconds: float = math.inf) -> int:
+        """Wait until enough machines have joined, or for `seconds`. Returns how many there are."""
         for machine in self._joined:
             machine.failure()  # closes the socket of one that has gone
         self._joined = [machine for machine in self._joined if machine.sock.fileno() >= 0]
@@ -150,8 +152,12 @@ class RemoteNodes:
                 f"With no shared home folder, run this here instead:\n"
                 f"    ssh OTHER_HOST {line} - < {path}"
             )
-        while len(self._joined) < self.count:
-            self.admit(*self._incoming.get())
+        deadline = time.monotonic() + seconds
+        while len(self._joined) < self.count and time.monotonic() < deadline:
+            while_waiting()
+            with suppress(queue.Empty):
+                self.admit(*self._incoming.get(timeout=0.1))
+        return len(self._joined)
 
     def admit(self, sock: socket.socket, hello: Any) -> None:
         """Take a caller as a machine, or turn it away with the reason."""
@@ -179,7 +185,7 @@ class RemoteNodes:
 
     def start(self, spec: Spec) -> None:
         """Have each machine start its ranks. It knows the token and the kernel's address."""
-        for number, machine in enumerate(self._joined, start=1):
+        for number, machine in enumerate(self._joined[: spec.nodes - 1], start=1):
             machine.tell("start", replace(spec, node_rank=number, token=b"", token_file=""))
 
     def check(self) -> None:
@@ -236,7 +242,8 @@ def join(address: tuple[str, int], token: bytes, say: Callable[[str], None]) -> 
                 case ("start", spec):
                     _end(watchdog, GRACE_SECONDS)
                     folder = wire.private_folder()
-                    watchdog = Watchdog(replace(spec, kernel=address, token=token, folder=folder))
+                    spec = replace(spec, kernel=address, token=token, folder=folder)
+                    watchdog = Watchdog(spec, Environment.here())
     except (EOFError, OSError):
         say("The pool has closed.")
     finally:

@@ -162,7 +162,7 @@ class Imports:
 
     def __init__(self) -> None:
         self._specs = _Specs()
-        self._from_kernel: set[str] = set()
+        self._from_kernel: dict[str, bytes | None] = {}  # with the text that each ran
         self._own: dict[str, bytes | None] = {}  # the other modules, with the text that each ran
         self._left_behind: WeakSet[Any] = WeakSet()  # definitions that a plain reload replaced
         sys.meta_path.insert(0, _KernelSourceLoader)
@@ -170,7 +170,7 @@ class Imports:
 
     def note_new(self) -> None:
         """Note the text of the files that were just loaded. It is quick if there are none."""
-        for name in self._specs.changes(self._own).keys() - self._from_kernel:
+        for name in self._specs.changes(self._own).keys() - self._from_kernel.keys():
             if user_module_file(name):
                 self._own[name] = _source(name)
 
@@ -178,7 +178,10 @@ class Imports:
         self, loads: list[Load], mode: AutoreloadMode, origins: Origins, table: ObjectTable
     ) -> list[str]:
         """Repeat `loads`, and return notices. `origins` are of the distributed cells' imports."""
-        self._from_kernel.update(load.module for load in loads)
+        # A new kernel imports a file that an earlier one had, and that may be edited since.
+        imported = {load.module for load in loads if load.how == "import"}
+        self._own |= {name: self._from_kernel[name] for name in imported & self._from_kernel.keys()}
+        self._from_kernel |= {load.module: load.source for load in loads}
         notices = []
         for load in self._own_edits(mode) + loads:
             try:

@@ -35,6 +35,7 @@ from dtrain_nb.pool.namespace.values import (
     state_of,
     user_module_file,
 )
+from ..transport.messages import tick
 from ...runtime.errors import DtrainError
 from ...runtime.hashing import Hasher
 
@@ -230,7 +231,7 @@ class PartGroup(NamedTuple):
     sent_at: int
 
 
-new_key = count(1).__next__  # only the kernel makes keys
+new_key = count(tick()).__next__  # only a kernel makes keys, and none repeats an earlier one's
 
 # Above either size, hashing a group before every cell would be a noticeable delay.
 MANY_PARTS = 1000
@@ -323,6 +324,15 @@ class ObjectTable:
                 if entry.layout is None:  # count its size only the first time
                     self._bytes[entry.group] += size
                 entry.layout = _layout(part)
+
+    def synced_states(self) -> dict[int, tuple[int | None, Any]]:
+        """What both sides agree on now, for `go_back`."""
+        return {key: (entry.digest, entry.layout) for key, entry in self._entries.items()}
+
+    def go_back(self, states: Mapping[int, tuple[int | None, Any]]) -> None:
+        """The other side has its parts as they were at `synced_states` again."""
+        for key in states.keys() & self._entries.keys():
+            self._entries[key].digest, self._entries[key].layout = states[key]
 
     def changed(self, group: PartGroup) -> Iterator[int]:
         """The keys of the parts of `group` that have changed since they were last in sync."""
@@ -417,6 +427,13 @@ class Packed:
 
     data: Any
     buffers: list[Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A keeper passes on what it has received, which is no longer marked to lie beside a pickle.
+        return Packed, (
+            pickle.PickleBuffer(self.data),
+            list(map(pickle.PickleBuffer, self.buffers)),
+        )
 
     def unpack(self, table: ObjectTable) -> Any:
         """Rebuild the value. It takes over the buffers, so unpack only once."""

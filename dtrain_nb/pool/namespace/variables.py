@@ -14,7 +14,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
-from itertools import count, islice
+from itertools import islice
+from types import FunctionType
 from typing import Any
 
 from .modules import ModuleChanges, ModulePath
@@ -43,7 +44,7 @@ from dtrain_nb.pool.namespace.values import (
     state_of,
     walk,
 )
-from ..transport.messages import Variables
+from ..transport.messages import Variables, tick
 from ...runtime.errors import DtrainError
 
 # %% ../../../nbs/api/pool/namespace/variables.ipynb #ac7a1e80
@@ -99,7 +100,7 @@ class WriteHistory:
         self.settings = settings
         self.bindings = Bindings(namespace)
         self.modules = ModuleChanges(namespace)
-        self.tick = count(1).__next__
+        self.began = tick()
         self.written: dict[str, int] = {}  # a name that isn't here was written at time 0
         self.last_cell: int | None = None  # when ordinary code last ran; None for a `Pool`
         self.used: set[str] = set()  # by ordinary cells, since the last distributed one
@@ -108,12 +109,20 @@ class WriteHistory:
     def observe(self) -> set[str]:
         """Note the names that hold other objects than before, and return them."""
         names = self.bindings.changes()
-        self.written |= dict.fromkeys(names, self.tick())
+        self.written |= dict.fromkeys(names, tick())
         return names
+
+    def date_all(self) -> None:
+        """Count the variables from before this history as written when it began.
+
+        Ranks that are older than the kernel have writes of their own from before that.
+        """
+        undated = set(filter(is_user_name, self.namespace)) - self.written.keys()
+        self.written |= dict.fromkeys(undated, self.began)
 
     def record(self, cell: Names, done: Names) -> None:
         """Note an ordinary cell. `done` has the statements of it that are known to have run."""
-        self.last_cell = self.tick()
+        self.last_cell = tick()
         self.written |= dict.fromkeys(done.stored, self.last_cell)
         self.used |= cell.loaded
         self.modules.after_cell(cell, done)
@@ -486,6 +495,18 @@ class RankVariables:
         self._pinned.clear()
         self.table.prune({*update.names, *update.dropped, *edited})
         return _notices(update, self.namespace, trained, replaced)
+
+    def claim_all(self) -> set[str]:
+        """Make every value this rank's own, since the kernel that sent some is gone.
+
+        Returns the names that the notebook's functions here may read.
+        """
+        self.own |= self.written.keys() & self.namespace.keys()
+        self._replicas = _Replicas()
+        self.table = self._replicas.table
+        functions = [item for item in gc.get_objects() if type(item) is FunctionType]
+        ours = [function for function in functions if function.__globals__ is self.namespace]
+        return {name for function in ours for name in globals_read(function.__code__)}
 
     def adopt(self, name: str, group: PartGroup, parts: list[tuple[int, str]]) -> int | None:
         """Make the value of `name` the replica of a pulled copy, given each part's key and type.

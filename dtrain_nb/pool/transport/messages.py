@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['REPLY', 'PAUSED', 'PROMPT', 'TEXT', 'DISPLAY', 'EVENT', 'HEARTBEAT', 'EXIT', 'GroupKey', 'Pending', 'ANY_RANK',
-           'refuse', 'Spec', 'GroupCounts', 'CollectiveLog', 'Failure', 'Cell', 'Variables', 'Outcome', 'StepReport',
-           'Status', 'RankProfile', 'rank_list', 'name_ranks']
+           'refuse', 'Spec', 'tick', 'GroupCounts', 'CollectiveLog', 'Failure', 'Cell', 'Variables', 'Outcome',
+           'StepReport', 'Status', 'RankProfile', 'rank_list', 'name_ranks']
 
 # %% ../../../nbs/api/pool/transport/messages.ipynb #ce2e84e1
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,7 @@ class Spec:
     devices: tuple[int, ...] | None = None
     share_devices: bool = False
     nodes: int = 1
+    missing_nodes: int = 0  # machines that were lost, and that the ranks went on without
     node_rank: int = 0
     master: tuple[str, int] | None = None  # where several machines rendezvous
     kernel: Address = ""
@@ -47,6 +49,25 @@ class Spec:
     folder: str = ""  # private scratch space on the supervisor's machine
     token_file: str = ""  # removed if the kernel dies
     preload: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of ranks over all machines, once it is resolved."""
+        return (self.num_processes or 0) * self.nodes
+
+    def __str__(self) -> str:
+        ranks = "1 rank" if self.size == 1 else f"{self.size} ranks"
+        if self.nodes > 1:
+            return f"{ranks} on {self.device} across {self.nodes} machines"
+        return f"{ranks} on {self.device}"
+
+# %% ../../../nbs/api/pool/transport/messages.ipynb #74b94ed2
+def tick() -> int:
+    """A time that is later than every one given before on this machine."""
+    start = now = time.monotonic_ns()
+    while now == start:
+        now = time.monotonic_ns()
+    return now
 
 # %% ../../../nbs/api/pool/transport/messages.ipynb #b4192b7e
 GroupKey = tuple[str, tuple[int, ...]]  # a process group's name and members

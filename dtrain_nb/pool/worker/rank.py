@@ -174,6 +174,8 @@ class Rank:
         self.imports = Imports()
         self.debugger = RankDebugger(self._prompt, lambda: self.task.stopping)
         self.scopes: dict[int, events.Scope] = {}  # by each task's number
+        self.may_finish_step = True  # before it ends, which takes all the other ranks too
+        self.ending = False
         # `pause.serve_cells` sets these two.
         self.paused = False
         self.around_cell: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -270,11 +272,29 @@ def _dispatch(rank: Rank, number: int, task: Callable[..., Any], arguments: Any,
     rank.outbox.send(REPLY, number, answer)
 
 
+def _finish_step(rank: Rank, marker: Path) -> None:
+    """Return once the loop that can save, if there is one, has done so and ended."""
+    saving = [s for s in list(rank.scopes.values()) if s.listens(events.SAVE, events.TERMINATE)]
+    if not saving:
+        return
+    marker.write_text(str(os.getpid()))  # makes this user's next pool wait
+    rank.ending = True
+    rank.queue.put(None)  # wakes a paused loop
+    saving[0].deliver(events.TERMINATE)
+    number = rank.task.number
+    if number is not None and (rank.paused or rank.debugger.waiting):
+        rank.interrupt(number)
+    while saving[0].listens(events.TERMINATE) and saving[0] in list(rank.scopes.values()):
+        time.sleep(0.02)
+
+
 def _exit(rank: Rank, folder: str) -> NoReturn:
     """End the process, after finishing saves and flushing the files that cells left open."""
     finishing = Path(folder, f"finishing-{rank.world.rank}")  # asks the watchdog for more time
     try:
         finishing.touch()
+        if rank.may_finish_step:
+            _finish_step(rank, finishing)
         number = rank.task.number
         if number is not None:
             rank.interrupt(number)

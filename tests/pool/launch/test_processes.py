@@ -54,9 +54,9 @@ def test_no_process_outlives_a_killed_kernel_and_no_other_is_touched(tmp_path):
 def test_a_pool_listens_only_on_loopback_and_in_a_private_folder(monkeypatch, no_preload):
     modes, start = [], processes.Watchdog.__init__
 
-    def noting(self, spec):
+    def noting(self, spec, where):
         modes.append(stat.S_IMODE(os.stat(os.path.dirname(spec.kernel)).st_mode))
-        start(self, spec)
+        start(self, spec, where)
 
     monkeypatch.setattr(processes.Watchdog, "__init__", noting)
     before, hosts, done = set(psutil.Process().children(recursive=True)), set(), threading.Event()
@@ -174,7 +174,8 @@ def test_ranks_start_after_the_kernel_used_cuda_and_get_its_tensors():
 
 def test_a_watchdog_hears_what_it_was_told_while_it_started():
     folder = private_folder()
-    started = processes.Watchdog(Spec(1, "cpu", folder=folder, kernel=f"{folder}/kernel"))
+    spec = Spec(1, "cpu", folder=folder, kernel=f"{folder}/kernel")
+    started = processes.Watchdog(spec, processes.Environment.here())
     started.shut_down(0)
     started.kill()
     eventually(started.has_ended)
