@@ -82,11 +82,21 @@ class Kernel:
         address = {"transport": "ipc", "ip": f"{self._sockets}/kernel"}
         self.manager = KernelManager(kernel_name="python3", kernel_spec_manager=specs, **address)
         self.manager.start_kernel(cwd=str(folder), **options)
-        self.folder, self.pid = folder, self.manager.provisioner.pid
+        self.folder = folder
+        self._connect()
+
+    def _connect(self):
+        self.pid = self.manager.provisioner.pid
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
         self._messages = defaultdict(list)
+
+    def restart(self):
+        """As Jupyter's menu does it: an interrupt, a request to end, and at last a kill."""
+        self.client.stop_channels()
+        self.manager.restart_kernel()
+        self._connect()
 
     def collect(self):
         try:

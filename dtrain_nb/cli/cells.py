@@ -150,6 +150,8 @@ def pieces_of(number: int, kind: str, source: str) -> list[CellPiece]:
                 raise ConfigError(f"Cell {number}: {error}") from None
             if piece.options.background:
                 piece.notes.append("--background is dropped: later cells wait for this one")
+            if getattr(piece.options, "restarts", 0):
+                piece.notes.append("--restarts is dropped: give torchrun --max-restarts")
             if piece.options.profile:
                 piece.notes.append("--profile is dropped: use torch.profiler in a script")
         elif name not in ("time", "capture", "prun"):  # whose body is plain code

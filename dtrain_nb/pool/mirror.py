@@ -162,8 +162,9 @@ def _add_variables(plan: Plan, pushed: dict[str, Any], read_by_functions: set[st
     families = {name for name, value in list(plan.namespace.items()) if _is_family(value)}
     plan.read(names.optional | read_by_functions | families)
     received = {name for held in plan.held for name in held.names - held.own}
-    deleted = (received & history.written.keys()) - plan.namespace.keys() - history.copied
-    plan.drop(names.stored | names.perhaps_stored | deleted)
+    deleted = (received & history.written.keys()) - plan.namespace.keys()
+    only_on_ranks = history.copied - plan.namespace.keys()  # pushed, and then freed here
+    plan.drop((names.stored | names.perhaps_stored | deleted) - only_on_ranks)
 
 # %% ../../nbs/api/pool/mirror.ipynb #b1aef768
 class EditFinder:

@@ -44,7 +44,7 @@ def saved_steps(folder):
 
 
 def value_of(kernel, expression):
-    return ast.literal_eval(kernel.run(f"print({expression})").text)
+    return ast.literal_eval(kernel.run(f"print(repr(({expression})))").text)
 
 
 def losses(kernel):

@@ -37,8 +37,7 @@ def test_a_run_loses_no_step_with_its_kernel(night, undisturbed):
     third = night.kernel(INIT)
     night.train(third, "run", save_every=1000, gate=20)
     night.reached("run", 20)
-    third.manager.restart_kernel()
-    third.client.wait_for_ready(120)
+    third.restart()
     night.gate("run", 20).unlink()
     third.run(f"%load_ext dtrain_nb\n{INIT}")
     assert "Resumed from step 20" in night.train(third, "run", options="").wait().text

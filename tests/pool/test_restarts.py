@@ -140,7 +140,7 @@ dist.barrier()
 
 
 def wait_for_a_save(folder, gate_reached):
-    while not (any(folder.glob(".*step-*")) or gate_reached()):
+    while not (any(folder.glob(".saving-*")) or gate_reached()):
         pass
 
 
@@ -174,7 +174,7 @@ def test_kills_in_a_row_all_end_on_the_undisturbed_curve(night, undisturbed, req
         written = (night.folder / run / "metrics.jsonl").read_text()
         assert ("restarted: rank" in written) == ("rank" in victims)
 
-        assert not list((night.folder / run).glob(".*step-*")) and len(night.leftovers()) == 1
+        assert not list((night.folder / run).glob(".*-*")) and len(night.leftovers()) == 1
         now = len(night.processes()), keeper.num_fds(), keeper.memory_info().rss
         baseline = baseline or now
         assert now[0] == baseline[0] and now[1] <= baseline[1] + 2 and now[2] < baseline[2] + 30e6

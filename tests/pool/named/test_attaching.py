@@ -55,8 +55,7 @@ def test_a_run_goes_on_through_a_killed_kernel_and_a_restarted_one(night, undist
     night.reached("run", 25)
     waiting = second.start("print('waiting')\n%dist_wait").until("waiting")
     assert not waiting.done
-    second.manager.restart_kernel()
-    second.client.wait_for_ready(120)
+    second.restart()
     night.gate("run", 25).unlink()
     second.run(f"%load_ext dtrain_nb\n{night.line}\n%dist_wait")
     assert losses(second) == (undisturbed, undisturbed)
