@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo lab test quick floors lint notebooks pytest export docs bench gpu gpu-dry-run scaling
+.PHONY: demo lab test quick floors lint notebooks pytest export docs bench kills gpu gpu-dry-run scaling
 
 demo: $(VENV)/installed-demo  ## Run the quickstart, and write a report to out/
 	$(BIN)/dtrain demo --out out
@@ -32,8 +32,8 @@ floors:  ## A few tests on the oldest Python and torch that we support. Needs mi
 	micromamba run -p ./.floors-env pytest -q -n 2 --dist loadfile $(FLOORS)
 
 # Tests run many processes at once, whose idle threads would spin on each other's cores.
-notebooks pytest quick floors: export OMP_NUM_THREADS = 1
-notebooks pytest quick floors: export PYTHONPATH := $(abspath tools/startup)$(PYTHONPATH:%=:%)
+notebooks pytest quick floors kills: export OMP_NUM_THREADS = 1
+notebooks pytest quick floors kills: export PYTHONPATH := $(abspath tools/startup)$(PYTHONPATH:%=:%)
 # A shared kernel that is stuck costs each later test its whole timeout, and the report would wait.
 pytest quick floors: export PYTEST_ADDOPTS := --maxfail=5 $(PYTEST_ADDOPTS)
 
@@ -62,6 +62,9 @@ docs: $(VENV)/installed-dev  ## Render the site into _docs/, and write README.md
 bench: $(VENV)/installed-dev  ## Run every benchmark, and redraw the performance page
 	$(BIN)/python -m benchmarks
 	$(BIN)/python tools/run_notebooks.py --store nbs/guide/performance.ipynb
+
+kills: $(VENV)/installed-dev  ## Kill a kernel or a rank in each of 100 runs
+	$(BIN)/pytest -q -s --kills 100 tests/pool/test_restarts.py -k kills_in_a_row
 
 # It installs nothing, since a rented machine has a torch of its own, and may have no network.
 gpu:  ## Qualify this machine's card in nine minutes. Run it again for what that left over

@@ -1,6 +1,7 @@
 """The magics beside ipyparallel's, each in a fresh Jupyter kernel with two CPU ranks."""
 
 import json
+import os
 import re
 import statistics
 import time
@@ -30,6 +31,7 @@ def empty(): cell("distributed", "", "pass")
 def push(): line("dist_push", "array")
 def end(): line("dist_shutdown", "")
 """
+NAMED = OURS.replace("--device cpu", f"--device cpu --name benchmark-{os.getpid()}")
 JOIN = """
 import os, torch, torch.distributed as dist
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -90,8 +92,9 @@ def measure(setup: str, magic: str) -> dict[str, float]:
 
 
 def main() -> None:
-    rounds = [(measure(OURS, "%%distributed"), measure(PEER, "%%px")) for _ in range(ROUNDS)]
-    ours, peer = (
+    contenders = [(OURS, "%%distributed"), (NAMED, "%%distributed"), (PEER, "%%px")]
+    rounds = [[measure(*contender) for contender in contenders] for _ in range(ROUNDS)]
+    ours, named, peer = (
         {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         for runs in zip(*rounds, strict=True)
     )
@@ -105,6 +108,10 @@ def main() -> None:
         Row(what, ours[key], peer[key], "ipyparallel", target=target)
         for key, (what, target) in compared.items()
     ]
+    for key in "start", "empty", "push":
+        rows.append(
+            Row(f"{compared[key][0]}, named", named[key], peer[key], "ipyparallel", target=2)
+        )
     rows.append(Row("A print reaches the front end", ours["print"], 0.05, "the limit", target=1))
     rows.append(Row("A cell fails while a rank waits", ours["failure"], 3, "the limit", target=1))
     method = (

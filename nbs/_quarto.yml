@@ -40,6 +40,7 @@ website:
           - guide/training.ipynb
           - guide/dashboard.ipynb
           - guide/steering.ipynb
+          - guide/overnight.ipynb
       - section: Models
         contents:
           - guide/loading.ipynb

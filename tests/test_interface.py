@@ -103,8 +103,8 @@ CALLS = {
 }
 INHERITED = {"compat.Accelerator", "compat.Qwen2ForCausalLM_RingAttn"}  # with their arguments
 MAGICS = {
-    "dist_init": "-n --num-processes --device --devices --share-devices --nodes --address",
-    "distributed": "-n --num-processes --ranks --background --profile",
+    "dist_init": "-n --num-processes --device --devices --share-devices --nodes --address --name",
+    "distributed": "-n --num-processes --ranks --background --profile --restarts",
     "rank": "--background",
     "dist_push": "",
     "dist_pull": "--rank --all",

@@ -7,7 +7,6 @@ __all__ = ['add_parser']
 
 # %% ../../nbs/api/cli/pools.ipynb #310189a2
 import argparse
-import time
 from typing import Any
 
 from ..pool.named import registry
@@ -45,8 +44,7 @@ def _stop(options: argparse.Namespace) -> int:
     if _ask(name, "status")["doing"].startswith("running"):
         print("Stopping. A trainer with checkpoints first finishes its step and saves.", flush=True)
     print(_ask(name, "stop"), end="")
-    while registry.is_alive(name):
-        time.sleep(0.02)
+    registry.wait_until_gone(name)
     print(f"The pool {name!r} has ended.")
     return 0
 

@@ -9,7 +9,6 @@ __all__ = ['BackgroundCell', 'Notebook', 'dist_init', 'dist_reset', 'dist_shutdo
 # %% ../../nbs/api/notebook/magics.ipynb #0db1b8ba
 import re
 import sys
-import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -122,6 +121,8 @@ class Notebook:
         except BaseException:
             self._session = self.background = None
             link.detach()
+            if not has_ranks:  # `Session.start` has closed them, or there never were any
+                registry.wait_until_gone(name)
             raise
         self.link = link
 
@@ -149,8 +150,8 @@ class Notebook:
         try:
             if session and (end_named or not link):
                 session.close()
-                while link and registry.is_alive(link.name):  # until its name is free
-                    time.sleep(0.02)
+                if link:
+                    registry.wait_until_gone(link.name)
         finally:
             if link:
                 link.detach()

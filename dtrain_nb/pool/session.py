@@ -149,6 +149,7 @@ class Session:
         here = Environment.here()
         self.mirror = Mirror(self.history, self.ranks, here)
         self.has_run = False
+        self._recorded = None
         self.ranks.start(here)
         self._start_number = self.ranks.spec().start
 

@@ -1,9 +1,11 @@
 """However an unnamed pool ends, a trainer with checkpoints saves the step that it is in."""
 
+import psutil
+
 from dtrain_nb import Pool
 from tests.kernel import eventually
 from tests.pool.launch.test_processes import gone
-from tests.pool.night import kill, losses, saved_steps
+from tests.pool.night import kill, losses, saved_steps, value_of
 
 INIT = "%dist_init -n 2 --device cpu"
 
@@ -13,6 +15,7 @@ def test_a_run_loses_no_step_with_its_kernel(night, undisturbed):
     night.train(first, "run", save_every=1000, gate=7)
     night.reached("run", 7)
     family = night.processes()
+    worker = value_of(first, "__import__('os').fork() or __import__('time').sleep(600)")
     kill(first)
 
     # The next kernel is quicker than the old ranks, and must not resume before they have saved.
@@ -21,6 +24,7 @@ def test_a_run_loses_no_step_with_its_kernel(night, undisturbed):
     night.gate("run", 7).unlink()
     assert not starting.wait().error and gone(family)
     assert saved_steps(night.folder / "run") == [7]
+    psutil.Process(worker).kill()  # it shared the kernel's sockets, and kept no rank waiting
 
     # This time it ends in a cell between two steps, and as Jupyter ends a kernel.
     night.train(second, "run", save_every=1000, gate=11).until("Resumed from step 7")

@@ -236,7 +236,13 @@ def ranks_are_finishing() -> bool:
     """Whether ranks of a pool that has ended are still finishing a step, and saving it."""
     for marker in wire.in_private_folders("finishing-*"):
         with suppress(OSError, ValueError):  # it is gone, or it names no process
-            if marker.stat().st_uid == os.getuid() and psutil.pid_exists(int(marker.read_text())):
+            found = marker.stat()
+            is_recent = time.time() < found.st_mtime + SAVE_SECONDS
+            if (
+                found.st_uid == os.getuid()
+                and is_recent
+                and psutil.pid_exists(int(marker.read_text()))
+            ):
                 return True
     return False
 

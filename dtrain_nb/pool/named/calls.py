@@ -45,13 +45,17 @@ class Block:
     def __init__(self, manager: AbstractContextManager[Any]) -> None:
         self._manager = manager
         self._stack = ExitStack()
+        self._is_left = False
 
     def enter(self) -> None:
         """Enter it."""
         self._stack.enter_context(self._manager)
+        if self._is_left:  # the kernel has stopped waiting for this
+            self._stack.close()
 
     def leave(self) -> None:
         """Leave it, if it was entered."""
+        self._is_left = True
         self._stack.close()
 
 # %% ../../../nbs/api/pool/named/calls.ipynb #8808e19d

@@ -8,7 +8,6 @@ __all__ = ['Proxy', 'Link', 'attach']
 # %% ../../../nbs/api/pool/named/remote.ipynb #68a693ee
 import itertools
 import os
-import queue
 import socket
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from ..launch.nodes import versions
@@ -73,6 +73,15 @@ def _is_shutting_down() -> bool:
     return bool(shell and shell.exit_now)
 
 # %% ../../../nbs/api/pool/named/remote.ipynb #e34fe8e6
+@dataclass
+class _Answers:
+    """What has come for one call. Unlike in a queue, an interrupt can't lose any of it."""
+
+    news: threading.Event = field(default_factory=threading.Event)
+    prompt: str | None = None
+    result: list[Any] | None = None  # the value, the error, and how many Stops the call took
+
+
 class Link:
     """The connection to the keeper of the pool `name`."""
 
@@ -82,11 +91,9 @@ class Link:
         self._sock = sock
         self._sender = wire.Sender(sock)
         self._numbers = itertools.count(1)
-        self._answers: dict[int, queue.SimpleQueue[tuple[Any, ...]]] = {}  # by call
+        self._answers: dict[int, _Answers] = {}  # by call
         self._screens: dict[int, Screen] = {}
         self._unfinished: set[Screen] = set()  # those that show a running cell
-        # A loader's workers must not hold the pool after the kernel has died.
-        os.register_at_fork(after_in_child=sock.close)
         threading.Thread(target=self._read, name="dtrain keeper", daemon=True).start()
 
     def pool(self) -> KeptPool:
@@ -106,7 +113,7 @@ class Link:
     def call(self, target: int, path: str, arguments: tuple[Any, ...]) -> Any:
         """Call a method in the keeper, and return its result or raise its error."""
         number = next(self._numbers)
-        self._answers[number] = queue.SimpleQueue()
+        self._answers[number] = _Answers()
         try:
             self.send("call", number, target, path, tuple(map(self._refer, arguments)))
             (result, error, stops_raised), stops = self._wait(number)
@@ -132,39 +139,34 @@ class Link:
         """The call's answer, and how many Stops were passed on."""
         answers = self._answers[number]
         stops = pressed = 0
-        outcome = None
-        while outcome is None:
+        while answers.result is None:
             try:
                 if pressed > stops and _is_shutting_down():
+                    self.detach()
                     break
                 while pressed > stops:
                     self.send("stop", number)
                     stops += 1
-                outcome = self._next_answer(number, answers)
+                self._wait_a_moment(number, answers)
             except KeyboardInterrupt:
                 pressed += 1
-        if outcome is None:
-            self.detach()
+        if answers.result is None:
             raise KeyboardInterrupt
-        return outcome, pressed
+        return answers.result, pressed
 
-    def _next_answer(self, number: int, answers: "queue.SimpleQueue[Any]") -> list[Any] | None:
+    def _wait_a_moment(self, number: int, answers: _Answers) -> None:
         was_open = self.is_open
-        try:
-            kind, *rest = answers.get(timeout=0.05)
-        except queue.Empty:
-            if not was_open:
-                raise DtrainError(f"The pool {self.name!r} has ended.") from None
-            if threading.current_thread() is threading.main_thread():
-                events.while_waiting.run()
-            return None
-        if kind == "result":
-            return list(rest)
-        line = None
-        with suppress(EOFError, OSError, NotImplementedError):  # there is no keyboard
-            line = input(*rest)
-        self.send("typed", number, line)
-        return None
+        if not answers.news.wait(0.05) and threading.current_thread() is threading.main_thread():
+            events.while_waiting.run()
+        answers.news.clear()
+        if answers.result is None and not was_open:
+            raise DtrainError(f"The pool {self.name!r} has ended.")
+        if answers.prompt is not None:
+            prompt, answers.prompt = answers.prompt, None
+            line = None
+            with suppress(EOFError, OSError, NotImplementedError):  # there is no keyboard
+                line = input(prompt)
+            self.send("typed", number, line)
 
     def _read(self) -> None:
         with suppress(EOFError, OSError):
@@ -174,7 +176,7 @@ class Link:
         self._sender.close()
         self._sock.close()
         for screen in self._unfinished:  # so that no dashboard stays live
-            screen.finish(DtrainError(f"This kernel has lost the pool {self.name!r}."))
+            screen.finish(DtrainError(f"This kernel has left the pool {self.name!r}."))
         self._screens.clear()
 
     def _take_message(self) -> None:
@@ -189,8 +191,13 @@ class Link:
             sys.stdout.write(*rest)
         elif kind == "drop":
             del self._screens[number]
-        elif number in self._answers:
-            self._answers[number].put((kind, *rest))
+        else:
+            answers = self._answers.get(number, _Answers())
+            if kind == "input":
+                (answers.prompt,) = rest
+            else:
+                answers.result = rest
+            answers.news.set()
 
     def _draw(self, screen: Screen, method: str, *arguments: Any) -> None:
         if method == "tick":
@@ -209,20 +216,30 @@ def _this_kernel() -> str:
     return f"the kernel{owner} (process {os.getpid()})"
 
 
+def _start_keeper_if_none(name: str) -> None:
+    lock = registry.claim(name)
+    if lock is None:
+        return
+    with tempfile.TemporaryFile() as log:
+        try:
+            module = "dtrain_nb.pool.named.keeper"
+            process = start_process(module, (name, lock), Environment.here(), log, [lock])
+            process.communicate()
+        finally:
+            os.close(lock)
+        while not (registry.folder_of(name) / "socket").exists():
+            if not registry.is_alive(name):
+                log.seek(0)
+                raise DtrainError(f"The pool did not start:\n{log.read().decode(errors='replace')}")
+            time.sleep(0.01)
+
+
 def attach(name: str) -> tuple[Link, bool]:
     """Connect to the pool `name`, or to a new keeper. Also returns whether it has ranks."""
-    with tempfile.TemporaryFile() as log:
-        lock = registry.claim(name)
-        if lock is not None:
-            try:
-                module = "dtrain_nb.pool.named.keeper"
-                start_process(module, (name, lock), Environment.here(), log, [lock]).communicate()
-            finally:
-                os.close(lock)
+    called = None
+    while called is None:  # a pool that was there may end before it answers
+        _start_keeper_if_none(name)
         called = registry.call(name, "attach", versions(), _this_kernel())
-        if called is None:
-            log.seek(0)
-            raise DtrainError(f"The pool {name!r} has ended. {log.read().decode(errors='replace')}")
     sock, (verdict, answer) = called
     if verdict == "refused":
         sock.close()

@@ -15,6 +15,7 @@ import socket
 import struct
 import tempfile
 import threading
+import weakref
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -47,10 +48,23 @@ def send(sock: socket.socket, message: Any, receipt: bool = False) -> None:
         sock.sendall(piece)
 
 # %% ../../../nbs/api/pool/transport/wire.ipynb #b78db0ec
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """The other end must notice this process's death, even if a forked worker lives on."""
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
 class Sender:
     """Sends messages to `sock` for any thread, in order."""
 
     def __init__(self, sock: socket.socket) -> None:
+        _sockets.add(sock)
         self._sock = sock
         self._queue: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, name="dtrain sender", daemon=True).start()

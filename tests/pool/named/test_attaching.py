@@ -170,9 +170,8 @@ def test_who_may_attach_and_how_a_pool_ends(night):
 def test_a_start_that_fails_leaves_no_pool(night):
     kernel = night.kernel()
     assert "from 1 to 256" in kernel.fail(f"%dist_init -n 0 --name {night.name}").error
-    eventually(lambda: not registry.folder_of(night.name).exists())
     assert "no such device" in kernel.fail(f"%dist_init --device npu --name {night.name}").error
-    eventually(lambda: not registry.folder_of(night.name).exists())
+    assert not registry.folder_of(night.name).exists()
 
 
 def test_a_folder_that_others_can_enter_is_not_trusted(night):
