@@ -213,11 +213,12 @@ def _watch(spec: Spec, parent: int, supervisor: int) -> None:
         limit = patience if saving else min(patience, GRACE_SECONDS)
         if time.monotonic() - start >= limit:
             break
-        if order and _pipe_is_readable(0):  # `Watchdog.kill`: the kernel has seen every rank end
+        # `Watchdog.kill`. The pipe is readable too if the kernel was killed while it waited.
+        if _pipe_is_readable(0) and os.read(0, 64):
             break
         time.sleep(0.02)
     shutil.rmtree(spec.folder, ignore_errors=True)
-    if spec.token_file and not order:
+    if spec.token_file and os.getppid() != parent:
         Path(spec.token_file).unlink(missing_ok=True)
 
 
