@@ -17,8 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, empty
 
 from benchmarks.report import Row, report
-from dtrain_nb.checkpoint.manifest import read_manifest
 from dtrain_nb.checkpoint.reader import Reader
+from dtrain_nb.checkpoint.storage.manifest import read_manifest
 from tests.checkpoint.simulated import chunk_rows, write_checkpoint
 
 SAVED_BY = 512

@@ -19,12 +19,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from . import folder as folders
 from . import hyperparameters, writer
-from .files import Stager, warn
-from .folder import Lineage, Retention
 from .hyperparameters import Texts
-from .manifest import RNG_ENTRY, Manifest, save_fields, write_manifest
 from .reader import open_intact
 from .recipes import recipes_in
 from .resuming import check_fully_loaded, load_state
@@ -38,6 +34,10 @@ from dtrain_nb.checkpoint.snapshot import (
     trainable_tensors,
     why_diverged,
 )
+from .storage import folder as folders
+from .storage.files import Stager, warn
+from .storage.folder import Lineage, Retention
+from .storage.manifest import RNG_ENTRY, Manifest, save_fields, write_manifest
 from .writer import Differences, Reports, Save, WritePlan
 from dtrain_nb.runtime.collectives import (
     check_same,

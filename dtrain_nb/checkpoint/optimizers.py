@@ -16,9 +16,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
-from .manifest import NOT_TENSORS, decode, items_of, tensor_name, tensor_names
 from .reader import Reader, compare_specs
-from .tensors import DTYPES, spec_of
+from dtrain_nb.checkpoint.storage.manifest import (
+    NOT_TENSORS,
+    decode,
+    items_of,
+    tensor_name,
+    tensor_names,
+)
+from .storage.tensors import DTYPES, spec_of
 from ..runtime.errors import CheckpointError
 from ..runtime.tensors import local_part
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .files import BUFFER_BYTES, Advance, new_buffer, some, warn
-from .folder import find_steps
-from dtrain_nb.checkpoint.manifest import (
+from .storage.files import BUFFER_BYTES, Advance, new_buffer, some, warn
+from .storage.folder import find_steps
+from dtrain_nb.checkpoint.storage.manifest import (
     DamagedError,
     Manifest,
     check_files,
@@ -26,7 +26,7 @@ from dtrain_nb.checkpoint.manifest import (
     per_rank_name,
     read_manifest,
 )
-from dtrain_nb.checkpoint.tensors import (
+from dtrain_nb.checkpoint.storage.tensors import (
     DTYPES,
     Spec,
     chunk_slices,

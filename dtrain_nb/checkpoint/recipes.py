@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from .files import some
+from .storage.files import some
 from ..models.diffusion import DiffusionFamily
 from ..models.family import own_class
 from ..models.registry import family_of

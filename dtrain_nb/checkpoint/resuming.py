@@ -17,15 +17,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .files import ByteProgress, some, warn
-from dtrain_nb.checkpoint.manifest import (
-    NOT_TENSORS,
-    RNG_ENTRY,
-    TreeEncoder,
-    decode,
-    items_of,
-    tensor_names,
-)
 from .optimizers import inner_optimizer, prepare_optimizer
 from .reader import Reader, compare_specs
 from dtrain_nb.checkpoint.snapshot import (
@@ -40,7 +31,16 @@ from dtrain_nb.checkpoint.snapshot import (
     state_of,
     storage_of,
 )
-from dtrain_nb.checkpoint.tensors import (
+from .storage.files import ByteProgress, some, warn
+from dtrain_nb.checkpoint.storage.manifest import (
+    NOT_TENSORS,
+    RNG_ENTRY,
+    TreeEncoder,
+    decode,
+    items_of,
+    tensor_names,
+)
+from dtrain_nb.checkpoint.storage.tensors import (
     DTYPES,
     Spec,
     combine_fingerprints,

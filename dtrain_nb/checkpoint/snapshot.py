@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
-from .manifest import RNG_ENTRY, TreeEncoder
 from .optimizers import inner_optimizer, optimizer_state
-from dtrain_nb.checkpoint.tensors import (
+from .storage.manifest import RNG_ENTRY, TreeEncoder
+from dtrain_nb.checkpoint.storage.tensors import (
     CODES,
     check_storable,
     dtype_name,

@@ -28,8 +28,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from . import folder as folders
-from dtrain_nb.checkpoint.files import (
+from .optimizers import inner_optimizer
+from .snapshot import Snapshot
+from .storage import folder as folders
+from dtrain_nb.checkpoint.storage.files import (
     Advance,
     ByteProgress,
     Stager,
@@ -40,7 +42,7 @@ from dtrain_nb.checkpoint.files import (
     warn,
     write_file,
 )
-from dtrain_nb.checkpoint.manifest import (
+from dtrain_nb.checkpoint.storage.manifest import (
     RNG_ENTRY,
     Manifest,
     compact_json,
@@ -48,9 +50,7 @@ from dtrain_nb.checkpoint.manifest import (
     per_rank_name,
     shard_name,
 )
-from .optimizers import inner_optimizer
-from .snapshot import Snapshot
-from dtrain_nb.checkpoint.tensors import (
+from dtrain_nb.checkpoint.storage.tensors import (
     Spec,
     combine_fingerprints,
     partial_fingerprints,

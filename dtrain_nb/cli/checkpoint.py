@@ -18,7 +18,7 @@ from ..runtime.errors import CheckpointError, ConfigError, local_path, require
 # %% ../../nbs/api/cli/checkpoint.ipynb #7a11c6c6
 def _is_one(path: Path) -> bool:
     """Whether `path` is one checkpoint, and not a folder of them."""
-    from dtrain_nb.checkpoint.manifest import MANIFEST, shard_name
+    from dtrain_nb.checkpoint.storage.manifest import MANIFEST, shard_name
 
     if (path / shard_name(0)).exists():
         return True
@@ -27,7 +27,7 @@ def _is_one(path: Path) -> bool:
 
 def _find(path: Path, step: int | None) -> list[tuple[int | None, Path]]:
     """The checkpoints that the user means, each with the step that it should hold."""
-    from dtrain_nb.checkpoint.folder import find_steps
+    from dtrain_nb.checkpoint.storage.folder import find_steps
 
     if not path.is_dir():
         raise CheckpointError(f"{path} is not a folder.")
@@ -37,14 +37,14 @@ def _find(path: Path, step: int | None) -> list[tuple[int | None, Path]]:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from dtrain_nb.checkpoint.folder import as_text, describe_step
+    from dtrain_nb.checkpoint.storage.folder import as_text, describe_step
 
     print(as_text(str(args.folder), [describe_step(*found) for found in _find(args.folder, None)]))
     return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from dtrain_nb.checkpoint.manifest import check_files, read_manifest
+    from dtrain_nb.checkpoint.storage.manifest import check_files, read_manifest
 
     found = _find(args.folder, args.step)
     if not found:
@@ -66,8 +66,8 @@ def _open(path: Path, step: int | None) -> Any:
     """A reader for the checkpoint that the user means, with its files checked."""
     import torch
 
-    from dtrain_nb.checkpoint.manifest import check_files, read_manifest
     from dtrain_nb.checkpoint.reader import Reader, open_intact
+    from dtrain_nb.checkpoint.storage.manifest import check_files, read_manifest
     from dtrain_nb.runtime.world import World
 
     if not _find(path, None):
@@ -152,7 +152,7 @@ def _export(args: argparse.Namespace) -> int:
 
 def _import(args: argparse.Namespace) -> int:
     from dtrain_nb.checkpoint.export.importing import import_checkpoint
-    from dtrain_nb.checkpoint.folder import as_text, describe_step
+    from dtrain_nb.checkpoint.storage.folder import as_text, describe_step
 
     folder = local_path("folder", args.folder)
     step = import_checkpoint(args.source, folder, args.step)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..attention.parallel import SequenceParallel
-from ..checkpoint.files import some
+from ..checkpoint.storage.files import some
 from ..data.loader import Batch, Loader
 from ..runtime.collectives import gather_objects
 from ..runtime.internals.torch_state import tensors_in

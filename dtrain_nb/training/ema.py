@@ -15,8 +15,8 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from ..checkpoint.files import some
 from ..checkpoint.snapshot import named_parameters
+from ..checkpoint.storage.files import some
 from ..checkpoint.writer import wait_for_copies
 from ..runtime import optimizer_hooks
 from ..runtime.errors import CheckedAttributes, ConfigError

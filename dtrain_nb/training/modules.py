@@ -18,8 +18,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..checkpoint.files import some
 from ..checkpoint.snapshot import named_parameters
+from ..checkpoint.storage.files import some
 from ..models.family import eval_mode
 from ..models.wrappers import require_in_step
 from ..runtime import optimizer_hooks

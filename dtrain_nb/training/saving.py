@@ -20,8 +20,6 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..checkpoint.checkpointer import RUN_ENTRY, Checkpointer, RunCheckpointer
-from ..checkpoint.files import some, warn
-from ..checkpoint.folder import new_token, open_folder
 from ..checkpoint.hyperparameters import as_texts, changed_keys, settings, settings_of
 from ..checkpoint.resuming import half_loaded
 from dtrain_nb.checkpoint.snapshot import (
@@ -31,7 +29,9 @@ from dtrain_nb.checkpoint.snapshot import (
     take_snapshot,
     trainable_tensors,
 )
-from ..checkpoint.tensors import tensor_digests
+from ..checkpoint.storage.files import some, warn
+from ..checkpoint.storage.folder import new_token, open_folder
+from ..checkpoint.storage.tensors import tensor_digests
 from ..checkpoint.writer import Save, failure_of_save, finish_alone, in_flight
 from ..data.loader import Loader
 from ..models.wrappers import unwrap

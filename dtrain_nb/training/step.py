@@ -19,7 +19,7 @@ import torch
 
 from ..attention.agreement import settle
 from ..attention.parallel import SequenceParallel
-from ..checkpoint.files import some
+from ..checkpoint.storage.files import some
 from ..checkpoint.writer import wait_for_copies
 from ..data.loader import Batch, Loader
 from ..metrics import logger

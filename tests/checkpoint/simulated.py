@@ -2,8 +2,8 @@
 
 import torch
 
-from dtrain_nb.checkpoint.files import write_file
-from dtrain_nb.checkpoint.manifest import save_fields, shard_name, write_manifest
+from dtrain_nb.checkpoint.storage.files import write_file
+from dtrain_nb.checkpoint.storage.manifest import save_fields, shard_name, write_manifest
 from dtrain_nb.checkpoint.writer import WritePlan
 
 

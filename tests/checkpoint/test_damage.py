@@ -9,8 +9,8 @@ import shutil
 import pytest
 
 from dtrain_nb import Checkpointer, CheckpointError
-from dtrain_nb.checkpoint.manifest import read_manifest
 from dtrain_nb.checkpoint.reader import Reader
+from dtrain_nb.checkpoint.storage.manifest import read_manifest
 from tests.checkpoint.helpers import assert_same, contents, dtrain, flip, job, train
 
 SHARD, MANIFEST = "rank-00000.safetensors", "manifest.json"

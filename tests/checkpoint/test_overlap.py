@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dtrain_nb import Checkpointer, CheckpointError
-from dtrain_nb.checkpoint.files import Stager
+from dtrain_nb.checkpoint.storage.files import Stager
 from tests.checkpoint.helpers import assert_same, contents, job, train
 
 WIDE = {"strategy": "FULL_SHARD", "width": 150}

@@ -16,8 +16,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 from dtrain_nb import EMA, Checkpointer, CheckpointError, ConfigError, FSDPConfig, fsdp_wrapper
-from dtrain_nb.checkpoint import folder, writer
-from dtrain_nb.checkpoint.tensors import position_of
+from dtrain_nb.checkpoint import writer
+from dtrain_nb.checkpoint.storage import folder
+from dtrain_nb.checkpoint.storage.tensors import position_of
 from dtrain_nb.runtime.tensors import local_part
 from tests import tiny
 from tests.checkpoint.helpers import (

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from dtrain_nb import Checkpointer, CheckpointError, ConfigError
-from dtrain_nb.checkpoint.tensors import DTYPES
+from dtrain_nb.checkpoint.storage.tensors import DTYPES
 from tests.checkpoint.helpers import Net, assert_same, contents, job, train
 
 

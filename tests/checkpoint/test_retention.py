@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from dtrain_nb import Checkpointer
-from dtrain_nb.checkpoint import folder as folders
+from dtrain_nb.checkpoint.storage import folder as folders
 from tests.checkpoint.helpers import dtrain, flip, names_in, notices
 
 

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from dtrain_nb import Checkpointer, CheckpointError
-from dtrain_nb.checkpoint import checkpointer, files
+from dtrain_nb.checkpoint import checkpointer
+from dtrain_nb.checkpoint.storage import files
 from dtrain_nb.runtime.events import after_recovery, before_exit
 from tests.checkpoint.helpers import (
     assert_same,

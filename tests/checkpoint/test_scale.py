@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dtrain_nb.checkpoint import reader as readers
-from dtrain_nb.checkpoint.manifest import read_manifest
-from dtrain_nb.checkpoint.tensors import Position
+from dtrain_nb.checkpoint.storage.manifest import read_manifest
+from dtrain_nb.checkpoint.storage.tensors import Position
 from tests.checkpoint.simulated import chunk_rows, write_checkpoint
 
 HEIGHTS = {f"model.{n}": rows for n, rows in enumerate([3072, 1024, 3420, 64, 1, 515, 513, 9999])}

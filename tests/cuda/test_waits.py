@@ -15,7 +15,7 @@ import torch.distributed as dist
 import dtrain_nb as dt
 from dtrain_nb import compat
 from dtrain_nb.attention import agreement
-from dtrain_nb.checkpoint import files
+from dtrain_nb.checkpoint.storage import files
 from dtrain_nb.metrics.values import LoggedValues
 from dtrain_nb.pool.recovery.repair import StepTracker
 from dtrain_nb.pool.worker import profiler

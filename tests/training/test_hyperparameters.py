@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 from transformers import get_cosine_schedule_with_warmup
 
 from dtrain_nb import Checkpointer, ConfigError, Trainer, make_loader
-from dtrain_nb.checkpoint.manifest import write_manifest
+from dtrain_nb.checkpoint.storage.manifest import write_manifest
 from tests.released import jobs
 from tests.released.test_stored import STORED
 from tests.training import toy

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from dtrain_nb import Checkpointer, between_steps, log
-from dtrain_nb.checkpoint import folder, writer
+from dtrain_nb.checkpoint import writer
+from dtrain_nb.checkpoint.storage import folder
 from dtrain_nb.metrics import logger
 from dtrain_nb.pool import pause
 from dtrain_nb.runtime import events

@@ -19,11 +19,17 @@ from torch.distributed.checkpoint.planner import WriteItem
 from .destination import earlier_export, new_draft
 from .layouts import dequantized
 from .pretrained import ExportOptions, plan_export, write_export
-from ..files import ByteProgress, some
-from ..manifest import NOT_TENSORS, RNG_ENTRY, decode, items_of, tensor_names
 from ..reader import Reader
 from ..recipes import Recipe
-from dtrain_nb.checkpoint.tensors import (
+from ..storage.files import ByteProgress, some
+from dtrain_nb.checkpoint.storage.manifest import (
+    NOT_TENSORS,
+    RNG_ENTRY,
+    decode,
+    items_of,
+    tensor_names,
+)
+from dtrain_nb.checkpoint.storage.tensors import (
     DTYPES,
     Spec,
     chunk_fingerprint,

@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .layouts import MERGED, FileLayout
-from ..files import some, sync_folder
-from ..folder import clear_leftovers, new_token, remove
+from ..storage.files import some, sync_folder
+from ..storage.folder import clear_leftovers, new_token, remove
 from ...runtime.errors import ConfigError
 
 # %% ../../../nbs/api/checkpoint/export/destination.ipynb #a36e6ae5

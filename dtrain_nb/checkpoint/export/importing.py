@@ -24,9 +24,16 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import metadata as dcp_metadata
 
 from .destination import new_draft
-from ..files import ByteProgress, in_file_order, some, stream, warn, write_file
-from ..folder import commit, find_steps
-from dtrain_nb.checkpoint.manifest import (
+from dtrain_nb.checkpoint.storage.files import (
+    ByteProgress,
+    in_file_order,
+    some,
+    stream,
+    warn,
+    write_file,
+)
+from ..storage.folder import commit, find_steps
+from dtrain_nb.checkpoint.storage.manifest import (
     RNG_ENTRY,
     TreeEncoder,
     per_rank_name,
@@ -34,7 +41,7 @@ from dtrain_nb.checkpoint.manifest import (
     shard_name,
     write_manifest,
 )
-from ..tensors import CODES, chunk_slices, spec_of
+from ..storage.tensors import CODES, chunk_slices, spec_of
 from ..writer import WritePlan
 from ...models.wrappers import clean_name
 from ...runtime.environment import VISIBLE_DEVICES

@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from ..files import some
 from ..recipes import Recipe
-from ..tensors import DTYPES
+from ..storage.files import some
+from ..storage.tensors import DTYPES
 from ...models.quantized import STORED, dequantize_rows
 from ...models.weights import Lazies, derive, merge_lora, to_published
 from ...runtime.errors import ConfigError

@@ -30,7 +30,9 @@ from dtrain_nb.checkpoint.export.layouts import (
     model_layout,
     note_expert,
 )
-from dtrain_nb.checkpoint.files import (
+from ..recipes import Recipe, recipe_of
+from ..snapshot import module_state, quantization_of
+from dtrain_nb.checkpoint.storage.files import (
     ByteProgress,
     in_file_order,
     make_header,
@@ -39,9 +41,7 @@ from dtrain_nb.checkpoint.files import (
     write_file,
     write_text,
 )
-from ..recipes import Recipe, recipe_of
-from ..snapshot import module_state, quantization_of
-from ..tensors import CODES, check_storable, spec_of
+from ..storage.tensors import CODES, check_storable, spec_of
 from ...models.weights import Lazies, LazyTensor
 from ...runtime.collectives import together
 from ...runtime.errors import CheckpointError, ConfigError, check_choice, local_path

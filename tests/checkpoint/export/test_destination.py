@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from dtrain_nb import Checkpointer, ConfigError, export_pretrained, fsdp_wrapper
 from dtrain_nb.checkpoint.export import pretrained
-from dtrain_nb.checkpoint.files import make_header
+from dtrain_nb.checkpoint.storage.files import make_header
 from tests import tiny
 from tests.checkpoint.export.test_export import with_lora
 from tests.checkpoint.helpers import contents, dtrain, names_in
