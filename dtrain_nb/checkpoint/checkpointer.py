@@ -35,9 +35,12 @@ from dtrain_nb.checkpoint.snapshot import (
     why_diverged,
 )
 from .storage import folder as folders
+from .storage.download import ask_catalog, fetch
 from .storage.files import Stager, warn
-from .storage.folder import Lineage, Retention
+from .storage.folder import Entry, Lineage, Retention
 from .storage.manifest import RNG_ENTRY, Manifest, save_fields, write_manifest
+from .storage.remote import checked_url, without_credentials
+from .storage.upload import Uploader, uploader_of
 from .writer import Differences, Reports, Save, WritePlan
 from dtrain_nb.runtime.collectives import (
     check_same,
@@ -96,6 +99,7 @@ def _begin(
     state: Mapping[str, Any],
     retention: Retention,
     metric: float | None,
+    rolling: bool = False,
 ) -> Manifest:
     """Clear the folder for `save`, complete the records, and return the manifest's first fields."""
     folder = save.path.parent
@@ -110,17 +114,27 @@ def _begin(
     for entry, value in state.items():
         if isinstance(value, nn.Module):
             recipes |= recipes_in(value, entry)
-    return save_fields(save.step, save.id, retention.lineage.run, metric) | {"models": recipes}
+    fields = save_fields(save.step, save.id, retention.lineage.run, metric)
+    return fields | {"rolling": rolling, "branches": retention.lineage.branches, "models": recipes}
 
 
 def _commit(
-    save: Save, fields: Manifest, records: dict[str, Any], retention: Retention, reports: Reports
+    save: Save,
+    fields: Manifest,
+    records: dict[str, Any],
+    retention: Retention,
+    uploader: Uploader | None,
+    reports: Reports,
 ) -> None:
-    """Write the manifest, commit and prune. It runs in rank 0's background thread."""
+    """Write the manifest, commit, prune and upload. It runs in rank 0's background thread."""
     write_manifest(save.path, fields | writer.manifest_fields(records, reports))
-    retention.commit(save.path, save.step, fields["metric"])
+    retention.commit(save.path, Entry.of(fields))
     save.committed = True
-    retention.prune()
+    try:
+        retention.prune()
+    finally:
+        if uploader:
+            uploader.request(retention)
 
 # %% ../../nbs/api/checkpoint/checkpointer.ipynb #eff8672f
 def _finite_or_none(metric: Any) -> float | None:
@@ -150,6 +164,7 @@ class _SaveCall:
     step: int
     metric: float | None
     blocking: bool
+    rolling: bool
     # The first phase finds these.
     snapshot: Snapshot = field(init=False)
     digests: writer.Digests = field(init=False)
@@ -191,7 +206,7 @@ class _SaveCall:
         divergence = why_diverged(weights, guard.on_purpose)
         return _RankStatus(arguments, folders.new_token(), summary, divergence, unproven)
 
-    def stage_and_start(self, stager: Stager, overlap: bool) -> None:
+    def stage_and_start(self, stager: Stager, overlap: bool, uploader: Uploader | None) -> None:
         """Stage this rank's chunks, or if blocking write them, and start the background thread."""
         world, folder = self.world, self.retention.lineage.folder
         save = Save(folder / f".saving-{self.token}", self.step, world.rank, world.size)
@@ -201,7 +216,9 @@ class _SaveCall:
         try:
             with together():
                 if world.rank == 0:
-                    fields = _begin(save, self.snapshot, self.state, self.retention, self.metric)
+                    fields = _begin(
+                        save, self.snapshot, self.state, self.retention, self.metric, self.rolling
+                    )
                 plan = writer.plan_writes(self.snapshot, self.differences, world.rank, world.size)
                 if self.blocking:
                     writer.write_now(save, plan, world.device)
@@ -214,7 +231,10 @@ class _SaveCall:
             with together():  # every rank has heard of it
                 save.abandon()
             raise
-        save.start(write, partial(_commit, save, fields, self.snapshot.records, self.retention))
+        commit = partial(_commit, save, fields, self.snapshot.records, self.retention, uploader)
+        save.start(write, commit)
+        if uploader:
+            uploader.expect(save.path)
 
 # %% ../../nbs/api/checkpoint/checkpointer.ipynb #0356737d
 def _world() -> World:
@@ -222,16 +242,6 @@ def _world() -> World:
     if is_distributed_training() and not dist.is_initialized():
         raise ConfigError("These ranks have no process group yet. Call init_distributed().")
     return world
-
-
-def _save_after_failure(
-    ckpt: "Checkpointer", step: int, metric: float | None, failure: str
-) -> None:
-    try:
-        ckpt.save(step, blocking=True, metric=metric)
-    except CheckpointError as error:
-        raise type(error)(f"{error}\nBefore that: {failure}") from error.__cause__
-    warn(f"Step {step} is saved. Before that: {failure}")
 
 
 def _check_resume_arguments(
@@ -266,8 +276,8 @@ class Checkpointer(CheckedAttributes):
     """Saves `state` into `folder`, and restores it in place. All ranks make every call."""
 
     _changeable = ("state", "keep", "keep_best", "higher_is_better", "trainable_only")
-    _fixed = ("folder",)
-    _advice = "For another folder, make another Checkpointer."
+    _fixed = ("folder", "remote")
+    _advice = "For another folder or remote, make another Checkpointer."
     _always_unproven = False
 
     def __init__(
@@ -279,6 +289,7 @@ class Checkpointer(CheckedAttributes):
         keep_best: int = 0,  # How many more to keep, by the metric that `save` is given
         higher_is_better: bool = False,  # Which way that metric counts
         trainable_only: bool = False,  # Stores only a fingerprint of each frozen parameter
+        remote: str | os.PathLike[str] | None = None,  # An fsspec URL that gets a copy of each
     ) -> None:
         world = _world()
         self._guard, self._stager = _StateGuard(), Stager()
@@ -287,6 +298,13 @@ class Checkpointer(CheckedAttributes):
             self._retention = Retention(folders.lineage_of(self.folder))
             self.state, self.trainable_only = state, trainable_only
             self.keep, self.keep_best, self.higher_is_better = keep, keep_best, higher_is_better
+            url = None if remote is None else checked_url(remote)
+        self.remote = url and without_credentials(url)
+        require_same({"remote": self.remote}, "Pass the same on all ranks.")
+        self._uploader = None
+        if url:
+            self._uploader = uploader_of(self.folder, url, world)
+            writer.finish_ahead_of_atexit()
         self._title = f"Checkpoints in {os.fspath(folder)}"
         self.wait()
         folders.open_folder(self.folder, world)
@@ -310,17 +328,42 @@ class Checkpointer(CheckedAttributes):
     ) -> None:
         """Save the state. Returns once it is copied to the host, and writes in the background."""
         failure = writer.failure_of_save(self.folder)  # waits for the last save
-        if failure:
-            return _save_after_failure(self, step, metric, failure)
-        call = _SaveCall(self.state, self._retention, _world(), step, metric, blocking)
+        if not failure:
+            return self._save(step, blocking, metric, overlap)
+        try:
+            self._save(step, blocking=True, metric=metric, overlap=False)
+        except CheckpointError as error:
+            raise type(error)(f"{error}\nBefore that: {failure}") from error.__cause__
+        warn(f"Step {step} is saved. Before that: {failure}")
+
+    def _save(
+        self, step: int, blocking: bool, metric: float | None, overlap: bool, rolling: bool = False
+    ) -> None:
+        call = _SaveCall(self.state, self._retention, _world(), step, metric, blocking, rolling)
         call.snapshot_and_compare(self._guard, self.trainable_only, self._always_unproven)
-        call.stage_and_start(self._stager, overlap)
+        call.stage_and_start(self._stager, overlap, self._uploader)
         if blocking:
             self.wait()
 
-    def wait(self) -> None:
+    def wait(
+        self,
+        *,
+        remote: bool = False,  # Also waits until the remote has it, however long that takes
+    ) -> None:
         """Return once the last save is committed. If it failed, raise on all ranks."""
         writer.wait_for_save(self.folder)
+        if remote and self._uploader:
+            self._update_remote()
+            with together():
+                if current_world().rank == 0 and not self._uploader.wait():
+                    raise CheckpointError(self._uploader.status.text)
+
+    def _update_remote(self) -> None:
+        """Have the remote catch up with the folder, in the background. Not a collective."""
+        if self._uploader:
+            self._uploader.expect()
+            if current_world().rank == 0:
+                self._uploader.request(self._retention)
 
     def resume(
         self,
@@ -328,11 +371,13 @@ class Checkpointer(CheckedAttributes):
         *,
         only: Collection[str] | None = None,  # The entries to load, without the RNG state
     ) -> int:
-        """Load a checkpoint in place, and return its step; 0 if the folder has none."""
+        """Load a checkpoint in place, and return its step; 0 if there is none."""
         world = _world()
         self.wait()
         only = _check_resume_arguments(self.state, step, only)
         hyperparameters.settle_rates(self.state, self.folder, resuming=True)
+        if self._uploader:
+            fetch(self._uploader.copy, step, world)
         reader = open_intact(self.folder, step, world)
         if reader is None:
             with together():
@@ -340,7 +385,8 @@ class Checkpointer(CheckedAttributes):
             return 0
         loaded = load_state(reader, self.state, only, world, self._guard.unfinished)
         found: int = reader.manifest["step"]
-        self._retention.continue_from(found, reader.manifest["run"], world.rank)
+        self._retention.continue_from(Entry.of(reader.manifest), world.rank)
+        self._update_remote()  # the job that saved it may have ended during the upload
         with together():
             self._guard.note_extremes(self.state)
             given = self._given_then(reader.manifest)
@@ -353,7 +399,7 @@ class Checkpointer(CheckedAttributes):
         return {e: r["given"] for e, r in manifest["entries"].items() if "given" in r}
 
     def steps(self) -> list[int]:
-        """The committed steps, ascending, whether intact or not. Any rank may ask by itself."""
+        """The folder's steps, ascending, whether intact or not. Any rank may ask by itself."""
         return list(folders.find_steps(self.folder))
 
     def __repr__(self) -> str:
@@ -410,7 +456,7 @@ def _commit_if_last(save: Save) -> bool:
     retention.lineage.adopt(fields["run"])
     retention.resumed = resumed
     retention.aside = Path(aside)
-    retention.commit(path, save.step, fields["metric"])
+    retention.commit(path, Entry.of(fields))
     return True
 
 # %% ../../nbs/api/checkpoint/checkpointer.ipynb #82fe733c
@@ -419,17 +465,37 @@ class RunCheckpointer(Checkpointer):
 
     _always_unproven = True
 
+    def save_rolling(self, step: int, metric: float | None, blocking: bool) -> None:
+        """Save a checkpoint that the next takes the place of. The last save must be waited for."""
+        self._save(step, blocking, metric, overlap=not blocking, rolling=True)
+
+    @property
+    def uploader(self) -> Uploader | None:
+        """What copies the checkpoints to the remote, if there is one."""
+        return self._uploader
+
+    def remote_steps(self) -> list[int]:
+        """The steps in the remote. A collective."""
+        entries = []
+        with together():
+            if self._uploader and current_world().rank == 0:
+                entries = ask_catalog(self._uploader.copy).live
+        return from_first_rank([entry.step for entry in entries])
+
     def vouch(self) -> None:
         """The last checkpoint's weights gave a finite loss, so prune. Not a collective."""
         if self._retention.lineage.unproven:
             self._retention.lineage.unproven.clear()
             with contextlib.suppress(OSError):  # the next save hits the same error, and reports it
                 self._retention.prune()
+            if self._uploader and self._retention.committed is not None:  # only on rank 0
+                self._uploader.request(self._retention)
 
     def set_aside_unproven(self) -> Path | None:
         """Move the unproven checkpoints, if any, out of `resume`'s way. Returns their folder."""
         with together():
             aside = self._retention.set_aside_unproven() if current_world().rank == 0 else None
+        self._update_remote()
         return from_first_rank(aside)
 
     def save_alone(self, step: int, token: str, metric: float | None) -> bool:
@@ -451,7 +517,12 @@ class RunCheckpointer(Checkpointer):
         writer.write_now(save, _plan_alone(snapshot, world), world.device)
         settings = hyperparameters.settings(self.state, live=True)
         save.leave_report(run=[step, repr(settings)], commit=commit)
-        return _commit_if_last(save)
+        committed = _commit_if_last(save)
+        if self._uploader:
+            self._uploader.expect(save.path)
+            if committed:  # rank 0 may have left by now
+                self._uploader.request(retention)
+        return committed
 
     def _given_then(self, manifest: Manifest) -> dict[str, Texts]:
         given = super()._given_then(manifest)

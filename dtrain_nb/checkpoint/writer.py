@@ -6,7 +6,7 @@
 __all__ = ['Digests', 'SMALL_BYTES', 'Reports', 'in_flight', 'Summary', 'summarise', 'Differences', 'unequal_keys',
            'compare_ranks', 'WritePlan', 'plan_writes', 'manifest_fields', 'take_reports', 'Save', 'wait_for_save',
            'failure_of_save', 'explaining_errors', 'write_now', 'can_wait', 'stage', 'wait_for_copies',
-           'hold_optimizers', 'finish_alone']
+           'hold_optimizers', 'finish_alone', 'finish_ahead_of_atexit']
 
 # %% ../../nbs/api/checkpoint/writer.ipynb #57c780e1
 import atexit
@@ -19,6 +19,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -58,10 +59,12 @@ from dtrain_nb.checkpoint.storage.tensors import (
     spec_of,
     tensor_digests,
 )
+from .storage.upload import finish_uploads
 from ..runtime.collectives import check_same, gather_objects
 from ..runtime.errors import CheckpointError
 from ..runtime.events import after_recovery, before_exit, dead_ranks
 from ..runtime.hashing import Hasher64
+from ..runtime.internals.library_state import before_thread_pools_close
 from ..runtime.internals.torch_state import write_count
 from ..runtime.tensors import local_part
 
@@ -490,6 +493,13 @@ def _finish_all() -> None:
     _after_failed_cell()
     for folder in list(in_flight):
         finish_alone(folder)
+    finish_uploads()
+
+
+@cache
+def finish_ahead_of_atexit() -> None:
+    """Have the exit wait while a remote store's library can still work."""
+    before_thread_pools_close(_finish_all)
 
 
 after_recovery.add(_after_failed_cell)

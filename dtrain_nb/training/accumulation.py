@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scalar', 'LossFn', 'sum_over_ranks', 'global_mean', 'as_scalar', 'split_result', 'MetricSums', 'CrossEntropyCall',
            'record_cross_entropy', 'tokens_per_sample', 'StepSums', 'accumulate', 'require_count',
-           'shared_sequence_parallel', 'evaluate']
+           'shared_sequence_parallel', 'Evaluation', 'evaluate']
 
 # %% ../../nbs/api/training/accumulation.ipynb #05ea5d16
 import math
@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -449,17 +449,25 @@ def shared_sequence_parallel(
     return sp
 
 # %% ../../nbs/api/training/accumulation.ipynb #eda73a52
-def evaluate(model: Model, loss_fn: LossFn, data: Loader) -> dict[str, float]:
-    """The "loss" and the other metrics over the first epoch of `data`. A collective."""
+class Evaluation(NamedTuple):
+    """The "loss" and the other `metrics`, and the loader's positions that gave no finite loss."""
+
+    metrics: dict[str, float]
+    invalid: list[int]
+
+
+def evaluate(model: Model, loss_fn: LossFn, data: Loader) -> Evaluation:
+    """Evaluate over the first epoch of `data`. A collective."""
     sp = shared_sequence_parallel(model, data)
     position = data.position
     sums = StepSums()
-    totals = []
+    totals, positions = [], []  # of each micro-batch
     try:
         data.seek(0)
         with evaluating(model):
-            for batches in data:
+            for index, batches in enumerate(data):
                 totals += [_forward(loss_fn, model, batch, sp, sums)[0] for batch in batches]
+                positions += [index] * len(batches)
     finally:
         data.seek(position)
         data.close()
@@ -471,4 +479,9 @@ def evaluate(model: Model, loss_fn: LossFn, data: Loader) -> dict[str, float]:
     )
     if not saw_cross_entropy:  # with no graph to tell by, those zeros were their samples' losses
         count = count + unlabelled
-    return {"loss": float(total / count), **sums.metrics.gather()}
+    invalid = []
+    if not total.isfinite():
+        finite = torch.stack(totals).isfinite().tolist()
+        mine = {index for index, fine in zip(positions, finite, strict=True) if not fine}
+        invalid = sorted(set().union(*gather_objects(mine)))
+    return Evaluation({"loss": float(total / count), **sums.metrics.gather()}, invalid)

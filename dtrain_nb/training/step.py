@@ -36,7 +36,7 @@ from ..runtime.rng import rng_state, set_rng_state
 from ..runtime.world import current_world
 from ..sharding.gradients import settle_gradients
 from .accumulation import LossFn, Scalar, StepSums, accumulate, require_count
-from .diagnosis import diagnose
+from .diagnosis import details, diagnose
 from dtrain_nb.training.modules import (
     BufferBackup,
     Model,
@@ -159,16 +159,14 @@ def _explain_nan(
 
 def report_skipped(state: RunState, problem: str, lines: list[str]) -> str | None:
     """Print why the latest step was skipped, or return why the run must end."""
-    if len(lines) > 4:
-        lines = [*lines[:4], f"And {len(lines) - 4} more."]
-    details = "".join(f"\n  {line}" for line in lines)
     if state.skipped_in_a_row >= MAX_SKIPPED_STEPS:
         return (
             f"Skipped {MAX_SKIPPED_STEPS} steps in a row, the last for this: {problem}. None of "
-            f"them changed the weights. Check the data, the loss and the learning rate.{details}"
+            f"them changed the weights. Check the data, the loss and the learning rate."
+            f"{details(lines)}"
         )
     if lines or state.skipped_in_a_row == 1:
-        say(f"Skipped step {state.step}: {problem}.{details}")
+        say(f"Skipped step {state.step}: {problem}.{details(lines)}")
     return None
 
 # %% ../../nbs/api/training/step.ipynb #0c4ffccd

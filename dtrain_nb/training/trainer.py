@@ -10,9 +10,10 @@ import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from difflib import get_close_matches
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import torch
@@ -37,8 +38,8 @@ from ..runtime.mesh import current_mesh
 from ..runtime.rng import preserve_rng_state
 from ..runtime.world import current_world
 from . import run_state, saving, steering
-from .accumulation import LossFn, evaluate, shared_sequence_parallel
-from .diagnosis import diverged_at
+from .accumulation import LossFn, shared_sequence_parallel
+from .diagnosis import diverged_at, evaluate_and_explain
 from dtrain_nb.training.modules import (
     Model,
     forget_unfinished_step,
@@ -66,8 +67,14 @@ def _checked(name: str, value: Any, checkpoint_dir: Any) -> Any:
         raise ConfigError(f"max_grad_norm={value!r} must be above 0, or None.")
     if name == "resume" and isinstance(value, str):
         check_choice("resume", value, ["auto", "never"])
+    elif name == "remote":
+        if checkpoint_dir is None:
+            raise ConfigError("remote needs a checkpoint_dir, from which checkpoints are copied.")
     elif name in ("save_every", "keep", "keep_best", "resume"):
-        whole_number(name, value, 0 if name == "resume" else 1)
+        if name == "save_every" and isinstance(value, str | timedelta):
+            saving.seconds_between_saves(value)
+        else:
+            whole_number(name, value, 0 if name == "resume" else 1)
         if checkpoint_dir is None:
             raise ConfigError(f"{name}={value!r} needs a checkpoint_dir.")
     return value
@@ -107,7 +114,7 @@ class _TrainerOptions(CheckedAttributes):
     )
     _fixed = (
         *("model", "optimizer", "scheduler", "loss_scaling", "step", "history", "ema"),
-        *("checkpoint_dir", "checkpointer", "resume", "trainable_only"),
+        *("checkpoint_dir", "checkpointer", "resume", "trainable_only", "remote"),
         *("eval_data", "eval_every", "keep_best"),
     )
     _advice = (
@@ -177,7 +184,8 @@ def _log_evaluation(
     update.set_mode("eval")
     try:
         with preserve_rng_state(current_world().device):
-            metrics = {f"eval_{k}": value for k, value in evaluate(model, loss_fn, data).items()}
+            results = evaluate_and_explain(model, loss_fn, data)
+        metrics = {f"eval_{name}": value for name, value in results.items()}
         logger.log(state.step, **metrics)
         for name, value in metrics.items():
             state.history.setdefault(name, {})[state.step] = value
@@ -190,6 +198,7 @@ class Trainer(_TrainerOptions):
     """Trains a model on the steps of a loader. Use it alike on every rank.
 
     With a `checkpoint_dir` it resumes as it is built, and saves when `fit` ends, even by an error.
+    Without `save_every` it also keeps one rolling checkpoint, renewed every 15 minutes.
     """
 
     def __init__(
@@ -203,7 +212,7 @@ class Trainer(_TrainerOptions):
         max_grad_norm: float | None = None,  # Clips the norm over all optimizers and ranks
         ema_decay: float | None = None,  # Keeps a moving average of the weights as `ema`
         checkpoint_dir: str | os.PathLike[str] | None = None,  # Where to save and resume
-        save_every: int | None = None,  # Steps between checkpoints
+        save_every: int | str | timedelta | None = None,  # Steps, or a duration such as "15min"
         keep: int | None = None,  # How many of the newest checkpoints to keep; by default all
         resume: Literal["auto", "never"] | int = "auto",  # The newest checkpoint, none, or a step
         callbacks: Sequence[Callable[["Trainer"], object]] = (),  # Called after every step
@@ -213,6 +222,7 @@ class Trainer(_TrainerOptions):
         eval_data: Loader | None = None,  # Held-out samples, for "eval_loss"
         eval_every: int | None = None,  # Steps between evaluations; by default as `fit` ends
         keep_best: int | None = None,  # Saves and keeps so many steps of the lowest "eval_loss"
+        remote: str | os.PathLike[str] | None = None,  # An fsspec URL for a copy of each checkpoint
     ) -> None:
         steering.end_if_stopped()
         with together():  # each assignment is checked
@@ -226,6 +236,7 @@ class Trainer(_TrainerOptions):
             self.eval_data, self.eval_every, self.keep_best = eval_data, eval_every, keep_best
             self.name = name
             _checked("keep", keep, checkpoint_dir)
+            _checked("remote", remote, checkpoint_dir)
             self._sp = shared_sequence_parallel(model, data)
             _check_evaluation(model, eval_data, eval_every=eval_every, keep_best=keep_best)
             self._update = make_update(model, optimizer, scheduler, ema_decay)
@@ -238,9 +249,10 @@ class Trainer(_TrainerOptions):
         if checkpoint_dir is not None:
             entries = saving.checkpoint_entries(model, self._update, data, self._state)
             checkpointer = saving.open_run(
-                checkpoint_dir, entries, resume, keep, keep_best, trainable_only
+                checkpoint_dir, entries, resume, keep, keep_best, trainable_only, remote
             )
         self.checkpointer = checkpointer
+        self.remote = checkpointer.remote if checkpointer else None  # without its credentials
         self._saver = saving.Saver(checkpointer, self._state)
         logger.default_folder(checkpointer.folder if checkpointer else "dtrain_logs")
         self._state.position = data.position
@@ -272,9 +284,15 @@ class Trainer(_TrainerOptions):
                     self.data.close()
                     self._hand_over()
             logger.flush()
+            if events.TERMINATE not in requests:
+                self._saver.wait_for_upload(exiting=False)
             late_requests, _ = steering.sync_requests(inbox)
-            if events.TERMINATE in requests | late_requests:
+            terminated = events.TERMINATE in requests | late_requests
+            if stopped or terminated:
+                steering.announce_stop()
+            if terminated:
                 say(f"Got SIGTERM, and stopped after step {self.step}.{saved_to}")
+                self._saver.wait_for_upload(exiting=True)  # here, where more SIGTERMs do no harm
                 raise SystemExit(steering.TERMINATED)
         if stopped:
             again = f"fit({'' if steps is None else steps})"
@@ -296,6 +314,8 @@ class Trainer(_TrainerOptions):
         first_step = self.step + 1
         requests: set[str] = set()
         while (steps is None or self.step < steps) and not requests & _ENDS_FIT:
+            if self._saver.clock_is_due(self.save_every):
+                inbox.pending.add(steering.SAVE_DUE)
             try:
                 requests = self._step(stepper)  # zero_grad, forward, backward, clip, update, log
             except EndOfData:
@@ -307,7 +327,10 @@ class Trainer(_TrainerOptions):
             terminating = events.TERMINATE in requests
             epoch_ends = by_epoch and self._state.position % len(self.data) == 0
             evaluation_due = self._evaluation_due(epoch_ends) and not terminating
-            save_due = self.save_every is not None and self.step % self.save_every == 0
+            save_due = isinstance(self.save_every, Integral) and self.step % self.save_every == 0
+            # At the end, `_finish` saves.
+            if steering.SAVE_DUE in requests and self.step != steps and not requests & _ENDS_FIT:
+                self._saver.ring_clock()
             if evaluation_due or with_callbacks:
                 last_evaluation = evaluation_due and self.step == steps
                 self._saver.before_callbacks(save_due, last_evaluation, terminating)
@@ -317,7 +340,8 @@ class Trainer(_TrainerOptions):
                 self._run_callbacks()
                 requests |= steering.sync_requests(inbox)[0]  # such as a callback's `stop`
 
-            self._saver.between_steps(save_due, requested=events.SAVE in requests)
+            rolling = self.save_every is None
+            self._saver.between_steps(save_due, events.SAVE in requests, rolling)
             if events.PAUSE in requests:
                 self._run_waiting_cells()
                 stepper.find_buffers()
@@ -435,7 +459,7 @@ class Trainer(_TrainerOptions):
         data: Loader,  # From `make_loader`
     ) -> float:
         """The loss over the first epoch of `data`, so with the same noise at every call."""
-        return evaluate(self.model, self.loss_fn, data)["loss"]
+        return evaluate_and_explain(self.model, self.loss_fn, data)["loss"]
 
     def stop(self) -> None:
         """Make `fit` return after this step. A callback may call it on any one rank."""

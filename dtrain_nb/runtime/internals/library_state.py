@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['TENSOR_HOOKS', 'CLASS_CACHES', 'CHILDREN', 'MODULE_STORES', 'torch_print_options', 'torch_print_default',
-           'pandas_display_options', 'pandas_display_default', 'run_exit_handlers', 'in_python_thread',
-           'allow_one_profiler']
+           'pandas_display_options', 'pandas_display_default', 'run_exit_handlers', 'before_thread_pools_close',
+           'in_python_thread', 'allow_one_profiler']
 
 # %% ../../../nbs/api/runtime/internals/library_state.ipynb #51a17b84
 import atexit
@@ -50,6 +50,13 @@ MODULE_STORES = (CHILDREN, "_parameters", "_buffers")
 def run_exit_handlers() -> None:
     """Call the functions that were registered with `atexit`."""
     atexit._run_exitfuncs()
+
+# %% ../../../nbs/api/runtime/internals/library_state.ipynb #0410dc5d
+def before_thread_pools_close(function: Callable[[], None]) -> None:
+    """Call `function` as the interpreter exits, while thread pools still take work."""
+    import concurrent.futures.thread  # noqa: F401  (its hook must come first, so that it runs last)
+
+    threading._register_atexit(function)  # type: ignore[attr-defined]
 
 # %% ../../../nbs/api/runtime/internals/library_state.ipynb #2c9074ba
 def in_python_thread() -> bool:
