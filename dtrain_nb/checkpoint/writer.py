@@ -6,7 +6,7 @@
 __all__ = ['Digests', 'SMALL_BYTES', 'Reports', 'in_flight', 'Summary', 'summarise', 'Differences', 'unequal_keys',
            'compare_ranks', 'WritePlan', 'plan_writes', 'manifest_fields', 'take_reports', 'Save', 'wait_for_save',
            'failure_of_save', 'explaining_errors', 'write_now', 'can_wait', 'stage', 'wait_for_copies',
-           'hold_optimizers', 'finish_alone']
+           'hold_optimizers', 'finish_alone', 'finish_ahead_of_atexit']
 
 # %% ../../nbs/api/checkpoint/writer.ipynb #57c780e1
 import atexit
@@ -19,6 +19,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -28,8 +29,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from . import folder as folders
-from dtrain_nb.checkpoint.files import (
+from .optimizers import inner_optimizer
+from .snapshot import Snapshot
+from .storage import folder as folders
+from dtrain_nb.checkpoint.storage.files import (
     Advance,
     ByteProgress,
     Stager,
@@ -40,7 +43,7 @@ from dtrain_nb.checkpoint.files import (
     warn,
     write_file,
 )
-from dtrain_nb.checkpoint.manifest import (
+from dtrain_nb.checkpoint.storage.manifest import (
     RNG_ENTRY,
     Manifest,
     compact_json,
@@ -48,9 +51,7 @@ from dtrain_nb.checkpoint.manifest import (
     per_rank_name,
     shard_name,
 )
-from .optimizers import inner_optimizer
-from .snapshot import Snapshot
-from dtrain_nb.checkpoint.tensors import (
+from dtrain_nb.checkpoint.storage.tensors import (
     Spec,
     combine_fingerprints,
     partial_fingerprints,
@@ -58,10 +59,12 @@ from dtrain_nb.checkpoint.tensors import (
     spec_of,
     tensor_digests,
 )
+from .storage.upload import finish_uploads
 from ..runtime.collectives import check_same, gather_objects
 from ..runtime.errors import CheckpointError
 from ..runtime.events import after_recovery, before_exit, dead_ranks
 from ..runtime.hashing import Hasher64
+from ..runtime.internals.library_state import before_thread_pools_close
 from ..runtime.internals.torch_state import write_count
 from ..runtime.tensors import local_part
 
@@ -490,6 +493,13 @@ def _finish_all() -> None:
     _after_failed_cell()
     for folder in list(in_flight):
         finish_alone(folder)
+    finish_uploads()
+
+
+@cache
+def finish_ahead_of_atexit() -> None:
+    """Have the exit wait while a remote store's library can still work."""
+    before_thread_pools_close(_finish_all)
 
 
 after_recovery.add(_after_failed_cell)
