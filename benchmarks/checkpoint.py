@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -23,6 +24,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 from benchmarks.report import Row, report
 from dtrain_nb import Checkpointer, FSDPConfig, Pool, fsdp_wrapper, init_distributed
+from dtrain_nb.checkpoint.storage.upload import uploader_of
+from dtrain_nb.runtime.collectives import from_first_rank
 from dtrain_nb.runtime.devices import synchronize
 
 
@@ -163,11 +166,46 @@ def time_many_tensors(folder, depth):
     return dict(clock.times)
 
 
+def time_steps_beside_uploads(folder, width, rounds, port):
+    from tests.checkpoint.s3_client import connect
+
+    connect(port, "benchmark")
+    url, clock = "s3://runs/benchmark", Clock()
+    ckpt = Checkpointer(folder / "uploaded", build(width, 4), keep=1, remote=url)
+    uploader = uploader_of(ckpt.folder, url, init_distributed())
+    model = fsdp_wrapper(nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))))
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(256, 256)
+
+    def step():
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for number in range(rounds + 1):
+        ckpt.save(number, blocking=True)
+        while from_first_rank(uploader.is_busy() and not uploader.status.is_problem):
+            clock("uploading", step)
+        ckpt.wait(remote=True)
+        for _ in range(20):
+            clock("idle", step)
+    return dict(clock.times)
+
+
+def upload_row(pool, folder, width, rounds):
+    from tests.checkpoint.s3 import Store  # here, since the GPU benchmarks import this module
+
+    with closing(Store()) as store:
+        ranks = pool.call(time_steps_beside_uploads, folder, width, rounds, store.port)
+    uploading, idle = (1000 * Clock.medians(ranks)[name] for name in ("uploading", "idle"))
+    return Row("A step during an upload to S3", uploading, idle, "with no upload", "ms")
+
+
 def on_cpu(folder, width, rounds):
     with Pool(2, "cpu") as pool:
         memory = pool.call(measure_memory, folder, width, 12)
         times = Clock.medians(pool.call(time_everything, folder, width, 12, rounds))
         few, many = (Clock.medians(pool.call(time_many_tensors, folder, n)) for n in (10, 100))
+        upload = upload_row(pool, folder, width, rounds)
     shard, blocking, background = (max(rank[key] for rank in memory) for key in memory[0])
     return [
         Row("Save, blocking", times["save"], times["dcp save"], "dcp.save", target=1.5),
@@ -191,6 +229,7 @@ def on_cpu(folder, width, rounds):
             "dcp.async_save",
             target=4,
         ),
+        upload,
         Row("Extra memory of a save", background, shard, "the rank's shard", "MB", target=1),
         Row("Extra memory, blocking", blocking, shard, "the rank's shard", "MB"),
         *(
@@ -217,6 +256,7 @@ def main():
         rows = on_cpu(Path(name), args.width, args.rounds)
     size = f"{144 * args.width**2 / 1e6:.0f}M parameters in 144 tensors"
     note = "Ours includes checksums; DCP is handed a ready state dict. Both load into live state."
+    note += " The S3 server is moto on loopback, and shares the ranks' cores."
     report("checkpoint", rows, f"2 ranks, {size}, {method} {note}")
 
 

@@ -493,8 +493,14 @@ class RunCheckpointer(Checkpointer):
 
     def set_aside_unproven(self) -> Path | None:
         """Move the unproven checkpoints, if any, out of `resume`'s way. Returns their folder."""
+        lineage = self._retention.lineage
+        aside = None
         with together():
-            aside = self._retention.set_aside_unproven() if current_world().rank == 0 else None
+            if current_world().rank == 0:
+                if self._uploader:
+                    diverged = [e for e in lineage.owned.values() if e.step in lineage.unproven]
+                    self._uploader.copy.disown(diverged)
+                aside = self._retention.set_aside_unproven()
         self._update_remote()
         return from_first_rank(aside)
 

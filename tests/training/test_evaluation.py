@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import math
+import re
 import weakref
 
 import pytest
@@ -235,3 +236,27 @@ def test_a_trainer_is_freed_without_a_collection(tmp_path):
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_a_nan_in_evaluation_names_its_samples_and_changes_no_loss(pools, as_stream):
+    def run():
+        samples = toy.rows(lengths=(2,))
+        for index in 3, 14:
+            samples[index]["x"][0, 0] = torch.nan
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(samples)
+
+        held_out = make_loader(Stream() if as_stream else samples, 6, shuffle=False)
+        trainer = toy.trainer(eval_data=held_out, eval_every=2)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            trainer.fit(3)
+        return printed.getvalue(), toy.outcome(trainer)
+
+    printed, found = pools(2).call(run)[0]
+    assert "NaN or infinite in 2 of its batches" in printed
+    assert re.findall(r"sample (\d+)", printed) == ["3", "14"]
+    assert printed.count("batch['x'] wasn't finite to begin with") == 2
+    toy.assert_same(found, toy.plain_run(3))

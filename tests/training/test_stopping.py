@@ -15,7 +15,7 @@ import pytest
 import torch.distributed as dist
 
 import dtrain_nb.training
-from dtrain_nb import DtrainError, RankError
+from dtrain_nb import DtrainError, RankError, between_steps
 from dtrain_nb.runtime import events
 from tests.kernel import tidy_kernel  # noqa: F401
 from tests.training import toy
@@ -377,3 +377,25 @@ def test_a_plain_script_with_workers_saves_on_sigterm(tmp_path):
     assert "Got SIGTERM, and stopped after step 3. Saved to" in done.stdout
     assert (tmp_path / "step-00000003" / "manifest.json").exists()
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 3
+
+
+@pytest.mark.parametrize("ending", [None, events.STOP, events.TERMINATE, "own loop"])
+def test_rank_0_tells_the_dashboard_that_a_loop_was_stopped(pools, ending):
+    def run():
+        def ask(trainer):
+            if ending and trainer.step == 2 and dist.get_rank() == 1:
+                events.request(ending)
+
+        heard = []
+        events.set_carrier(lambda topic, news: heard.append(news))
+        with events.new_scope(), contextlib.suppress(SystemExit):
+            if ending == "own loop":
+                while between_steps():
+                    events.request(events.STOP)
+            else:
+                toy.trainer(callbacks=[ask]).fit(4)
+        events.set_carrier(None)
+        return [news == {"stopped": True} for news in heard]
+
+    first, second = pools(2).call(run)
+    assert not any(second) and sum(first) == bool(ending) and first[-1] == bool(ending)

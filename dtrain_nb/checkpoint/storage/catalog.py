@@ -122,25 +122,37 @@ class RemoteCopy:
         return [entry for found in entries.values() for entry in found]
 
     def set_aside_here(self, entries: list[Entry]) -> list[Entry]:
-        """Those of `entries` that are in the folder's `set-aside/`, and weren't copied back."""
-        local = self.local()
+        """Those of `entries` that the folder has set aside or disowned, and hasn't taken back."""
+        local, disowned = self.local(), self._read_notes("disowned")
         entries = [entry for entry in entries if entry not in local]
         names = {step_name(entry.step) for entry in entries}
         paths = [path for path in self.folder.glob("set-aside/*/step-*") if path.name in names]
-        return [entry for entry in _read_entries(paths) if entry in entries]
+        moved = _read_entries(paths)
+        return [entry for entry in entries if entry in moved or entry.id in disowned]
 
-    def _known(self) -> list[str]:
-        try:
-            return (self.workspace / "catalogs").read_text().split()
-        except FileNotFoundError:
-            return []
+    def disown(self, entries: list[Entry]) -> None:
+        """Have `entries` retired, which the folder may have pruned sooner than the remote."""
+        for entry in entries:
+            self._note("disowned", entry.id)
 
     def accept(self, name: str) -> None:
         """Note that the folder has taken the catalog `name` into account."""
-        if name not in self._known():
+        self._note("catalogs", name)
+
+    def _known(self) -> list[str]:
+        return self._read_notes("catalogs")
+
+    def _read_notes(self, kind: str) -> list[str]:
+        try:
+            return (self.workspace / kind).read_text().split()
+        except FileNotFoundError:
+            return []
+
+    def _note(self, kind: str, word: str) -> None:
+        if word not in self._read_notes(kind):
             self.workspace.mkdir(exist_ok=True)
-            with open(self.workspace / "catalogs", "a") as file:
-                file.write(f"\n{name}")
+            with open(self.workspace / kind, "a") as file:
+                file.write(f"\n{word}")  # a killed job may have left half a line
 
     def has_forked(self, catalog: Catalog, local: list[Entry]) -> bool:
         """Whether another job wrote `catalog`, and went another way than the folder."""
