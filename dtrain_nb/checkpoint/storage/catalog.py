@@ -164,6 +164,12 @@ class RemoteCopy:
         others = [entry for entry in catalog.live if entry != newest]
         return any(entry.step == newest.step or conflict(entry, newest) for entry in others)
 
+    def is_behind(self, catalog: Catalog, local: list[Entry]) -> bool:
+        """Whether another job wrote `catalog`, and got further than the folder."""
+        if not catalog.live or catalog.name in self._known():
+            return False
+        return not local or local[-1].step < catalog.live[-1].step
+
     def write(self, catalog: Catalog) -> Catalog:
         """Make `catalog` the remote's newest, and return it under its new name."""
         # A write that timed out may still arrive, so no number is used twice.

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from .catalog import Catalog, RemoteCopy, read_catalog, remote_name
 from .files import find_damage
@@ -34,6 +34,10 @@ _LEADING = "leading"  # a file in the staging folder while a leader is at work
 
 def _staging(copy: RemoteCopy) -> Path:
     return copy.workspace / "uploading"
+
+
+def _leader_lock(copy: RemoteCopy) -> BaseFileLock:
+    return FileLock(copy.workspace / "leader.lock")
 
 
 def _link(copy: RemoteCopy, entry: Entry) -> Path | None:
@@ -107,15 +111,15 @@ def choose_upload(
 def _read_ours(copy: RemoteCopy) -> Catalog:
     """The catalog, unless it is another job's."""
     catalog = read_catalog(copy.remote)
-    if copy.has_forked(catalog, copy.local()):
+    local = copy.local()
+    if copy.has_forked(catalog, local) or copy.is_behind(catalog, local):
         raise CheckpointError(
             "another job has put its checkpoints there, and they stay as they are. Resume from "
             "them, or give this run a remote of its own"
         )
     if not catalog.name:
         return copy.write(catalog)
-    if copy.local():  # an empty folder proves nothing, and may yet begin another run
-        copy.accept(catalog.name)
+    copy.accept(catalog.name)
     return catalog
 
 
@@ -135,6 +139,10 @@ def _commit(copy: RemoteCopy, uploaded: Entry | None, retention: Retention) -> C
     return copy.write(after.without(surplus))
 
 # %% ../../../nbs/api/checkpoint/storage/upload.ipynb #68258ec3
+def _print(text: str) -> None:
+    print(f"dtrain_nb: {text}", file=sys.stderr, flush=True)
+
+
 class Status:
     """Tells the user how the remote copy is doing."""
 
@@ -149,9 +157,10 @@ class Status:
     def set(self, text: str, is_problem: bool = False) -> None:
         """Change it, from any thread."""
         with self._mutex:
-            if is_problem != self.is_problem:
-                print(f"dtrain_nb: {text}", file=sys.stderr, flush=True)
+            was_problem = self.is_problem
             self.text, self.is_problem = text, is_problem
+            if is_problem != was_problem:
+                _print(text)
             if self._scope is events.current_scope():
                 self.show()
 
@@ -189,10 +198,18 @@ class Helper:
         """Whether its thread is running."""
         return self._thread.is_alive()
 
+    def may_leave(self) -> bool:
+        """Whether it has nothing more to do, or its leader has been killed."""
+        if not self.is_busy():
+            return True
+        with contextlib.suppress(OSError), _leader_lock(self.copy).acquire(timeout=0):
+            return (_staging(self.copy) / _LEADING).exists()
+        return False  # the lock is taken
+
     def _run(self) -> None:
         staging = _staging(self.copy)
         while time.monotonic() - self._needed < self.LINGER_SECONDS:
-            with contextlib.suppress(OSError, CheckpointError):
+            with contextlib.suppress(Exception):
                 for staged in staging.glob("step-*"):
                     if not _claim(staged, shard_name(self.world.rank)).exists():
                         _upload_share(self.copy.remote, staged, self.world)
@@ -280,7 +297,7 @@ class Uploader:
         try:
             self._round_began = time.monotonic()
             self.copy.workspace.mkdir(exist_ok=True)
-            with FileLock(self.copy.workspace / "leader.lock"):
+            with _leader_lock(self.copy):
                 try:
                     shutil.rmtree(staging, ignore_errors=True)  # a killed job's
                     staging.mkdir(exist_ok=True)
@@ -333,30 +350,29 @@ class Uploader:
         self.status.set(text, is_problem=True)
 
     def wait(self, seconds: float = math.inf) -> bool:
-        """Wait for the end of what this rank leads, or for one more failure. True if it ended."""
+        """Wait until what this rank leads ends, or fails once more. True if it is all there."""
         if self.is_busy():
             self._wake()
             request = self._requests
             _wait_until(lambda: not self.is_busy() or self._failed >= request, seconds)
-        return not self.is_busy()
+        return not self.is_busy() and not self.status.is_problem
 
     def finish(self) -> None:
         """The process is about to end. Give this rank's uploads `EXIT_SECONDS`, once."""
         if not self.waits_at_exit:
             return
         self.waits_at_exit = False
-        self.helper.saving = None
         remote, folder = self.copy.remote, self.copy.folder
         if not self.is_busy():
-            _wait_until(lambda: not self.helper.is_busy(), EXIT_SECONDS)
+            self.helper.saving = None
+            _wait_until(self.helper.may_leave, EXIT_SECONDS)
             return
         _wait_until(lambda: not self.is_busy(), 1)  # a quick upload needs no notice
         if self.is_busy():
-            notice = f"Waiting up to {EXIT_SECONDS:.0f} s for the upload to {remote}."
-            print(f"dtrain_nb: {notice}", file=sys.stderr, flush=True)
+            _print(f"Waiting up to {EXIT_SECONDS:.0f} s for the upload to {remote}.")
         if not self.wait(EXIT_SECONDS):
             notice = f"The upload to {remote} did NOT finish. A resume in {folder} completes it."
-            print(f"dtrain_nb: {notice} {self.status.text}", file=sys.stderr, flush=True)
+            _print(f"{notice} {self.status.text}")
 
 # %% ../../../nbs/api/checkpoint/storage/upload.ipynb #649b8072
 _uploaders: dict[tuple[Path, str], Uploader] = {}
