@@ -173,7 +173,8 @@ def time_steps_beside_uploads(folder, width, rounds, port):
     url, clock = "s3://runs/benchmark", Clock()
     ckpt = Checkpointer(folder / "uploaded", build(width, 4), keep=1, remote=url)
     uploader = uploader_of(ckpt.folder, url, init_distributed())
-    model = fsdp_wrapper(nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))))
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
+    fsdp_wrapper(model, FSDPConfig(mixed_precision_dtype=None))
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(256, 256)
 
     def step():

@@ -73,7 +73,7 @@ class RemoteError(CheckpointError):
     """A remote store can't be reached, or has refused a request."""
 
 
-class _Progress(Callback):
+class _Progress(Callback):  # type: ignore[misc]
     def __init__(self, advance: Advance) -> None:
         super().__init__()
         self.advance = advance
