@@ -41,8 +41,8 @@ def _list(options: argparse.Namespace) -> int:
 # %% ../../nbs/api/cli/pools.ipynb #aaa9fb0d
 def _stop(options: argparse.Namespace) -> int:
     name = options.name
-    if _ask(name, "status")["doing"].startswith("running"):
-        print("Stopping. A trainer with checkpoints first finishes its step and saves.", flush=True)
+    _ask(name, "status")
+    print("Stopping. A trainer with checkpoints first finishes its step and saves.", flush=True)
     print(_ask(name, "stop"), end="")
     registry.wait_until_gone(name)
     print(f"The pool {name!r} has ended.")

@@ -30,7 +30,7 @@ from .screen import CellScreen
 from ..pool.job import Job
 from ..pool.named import registry
 from ..pool.named.keeper import KeptPool
-from ..pool.named.remote import Link, attach
+from ..pool.named.remote import Link, attach, is_shutting_down
 from ..pool.namespace.names import names_in
 from ..pool.ranks import Ranks
 from ..pool.session import Session
@@ -46,18 +46,15 @@ class BackgroundCell:
     job: Job
     screen: CellScreen
     source: str
-    reported: bool = False  # the user has been told how it ended
 
     def raise_if_failed(self) -> None:
         """Raise if the cell has failed unnoticed. Run All must not go on as if it had worked."""
-        if not self.reported and self.job.has_ended():
-            self.reported = True
-            failure = self.job.failure()
-            if failure:
-                raise DtrainError(
-                    f"The background cell failed: {failure.message}. Its output has the "
-                    "traceback. This cell has not run; run it again to go on anyway."
-                )
+        failure = self.job.report()
+        if failure:
+            raise DtrainError(
+                f"The background cell failed: {failure.message}. Its output has the traceback. "
+                "This cell has not run; run it again to go on anyway."
+            )
 
 
 def _satisfies(running: Spec, asked: Spec, only_given: bool) -> bool:
@@ -80,7 +77,8 @@ class Notebook:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self._session: Session | None = None
-        self.link: Link | None = None  # to the keeper, if the pool has a name
+        self.name: str | None = None  # of the pool that the user has asked for
+        self.link: Link | None = None  # to its keeper
         self.background: BackgroundCell | None = None  # the latest
         self.help = Introspection(shell, lambda: self.session)
         self._cells = OrdinaryCells(shell, lambda: self.session)
@@ -105,6 +103,7 @@ class Notebook:
 
     def attach(self, name: str, spec: Spec, address: str | None) -> None:
         """Attach to the pool `name`, which is started if there is none."""
+        self.name = name  # so that no unnamed pool starts in its place if this fails
         link, has_ranks = attach(name)
         pool = link.pool()
         try:
@@ -130,12 +129,11 @@ class Notebook:
         """Take over running ranks. Their last cell becomes the background cell."""
         session = self._session = Session(pool.ranks, self._cells.history)
         print(f"Attached to the pool {name!r}, with {pool.ranks.spec()}.")
-        last_cell = pool.last_cell()
-        if last_cell:
+        source = pool.last_source()
+        if source is not None:
             print("From its last cell:")
-            source, was_seen = last_cell
             screen = CellScreen(session.jobs.request, background=True)
-            self.put_in_background(BackgroundCell(pool.follow(screen), screen, source, was_seen))
+            self.put_in_background(BackgroundCell(pool.follow(screen), screen, source))
 
     def put_in_background(self, cell: BackgroundCell) -> None:
         """Make `cell` the background cell."""
@@ -146,7 +144,7 @@ class Notebook:
     def leave(self, end_named: bool) -> None:
         """End the ranks. A named pool is only detached from, unless `end_named`."""
         session, link = self.session, self.link
-        self._session = self.link = self.background = None
+        self._session = self.name = self.link = self.background = None
         try:
             if session and (end_named or not link):
                 session.close()
@@ -158,16 +156,16 @@ class Notebook:
 
     def session_or_start(self, spec: Spec) -> Session:
         """The session, which is started if there is none."""
-        if self.session is None and self.link is None:
+        if self.session is None and self.name is None:
             return self.start(spec)
         return self.require_session()
 
     def require_session(self) -> Session:
         """The session, or an error if there is none."""
-        if self.session is None and self.link:
+        if self.session is None and self.name:
             raise DtrainError(
-                f"The pool {self.link.name!r} has ended, or has dropped this kernel. "
-                f"%dist_init --name {self.link.name} starts it or attaches to it again."
+                f"This kernel isn't attached to the pool {self.name!r}, or that has ended. "
+                f"%dist_init --name {self.name} attaches to it, or starts it again."
             )
         if self.session is None:
             raise DtrainError("No ranks are running. Start them with %dist_init or %%distributed.")
@@ -205,6 +203,8 @@ class Notebook:
 
         The toolbar's Stop doesn't: a press meant for a cell that has just ended would end the run.
         """
+        if is_shutting_down():
+            return
         if self.session and self.background and not self.background.job.has_ended():
             self.background.job.notify(
                 "The toolbar's Stop doesn't reach a background cell. Run %dist_interrupt, or "
@@ -219,7 +219,7 @@ def dist_init(notebook: Notebook, options: Namespace) -> None:
     )
     session, link = notebook.session, notebook.link
     name = link.name if link and session else None
-    if session and (link or session.ranks.is_alive()):
+    if session and (link or session.ranks.is_alive() or session.jobs.running()):
         running = session.ranks.spec()
         if options.name in (None, name) and _satisfies(running, spec, only_given=bool(link)):
             print(f"Already running {running}. %dist_reset restarts them.")
@@ -328,8 +328,7 @@ def dist_debug(notebook: Notebook, options: Namespace) -> None:
 
 def dist_wait(notebook: Notebook, options: Namespace) -> None:
     cell = notebook.background if notebook.session else None
-    if cell and not cell.reported:
-        cell.reported = True
+    if cell and not cell.job.is_reported():
         cell.screen.show_here(only_if_lost=not cell.screen.is_unattended)
         cell.job.wait()
 
@@ -337,13 +336,15 @@ def dist_wait(notebook: Notebook, options: Namespace) -> None:
 def dist_interrupt(notebook: Notebook, options: Namespace) -> None:
     job = notebook.session.jobs.running() if notebook.session else None
     cell = notebook.background
-    if not job:
+    if not (job and notebook.session):
         print("No cell is running on the ranks.")
+    elif notebook.session.jobs.visitor():  # an earlier kernel's, which ignores its interrupt
+        job.stop()
+        print("The cell between steps has stopped. The background cell was not asked to.")
     elif cell and not cell.job.has_ended():
         cell.screen.show_here(only_if_lost=True)
         print("Stopping the background cell. A loop finishes its step, unless you press Stop.")
         error = cell.job.stop()
-        cell.reported = True
         print(f"It has stopped: {error.message}." if error else "It has stopped.")
     else:  # a cell that has failed, and that a rank hasn't left yet
         job.stop()

@@ -450,6 +450,11 @@ class Cluster(ConnectedRanks):
             conn.hang_up()
         self._launcher.shut_down(patience, [conn.rank for conn in self.connections if conn.silent])
 
+    def kill(self) -> None:
+        """After `stop`: end this machine's ranks now, whatever they are doing."""
+        if self._launcher.watchdog:
+            self._launcher.watchdog.kill()
+
     def close(self, reason: str = "the pool was closed") -> None:
         """End the ranks for good, and wait until they are gone."""
         self.stop(reason)

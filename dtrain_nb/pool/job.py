@@ -7,15 +7,16 @@ __all__ = ['GRACE_SECONDS', 'STUCK_SECONDS', 'REPAIR_SECONDS', 'Arguments', 'GAT
            'choose_rank', 'Prompts', 'Watcher', 'Recovery', 'Ending', 'Restarts', 'Job']
 
 # %% ../../nbs/api/pool/job.ipynb #7eac6286
+import pickle
 import re
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from .cluster import Cluster, P, R, Replies, Task
+from .cluster import Cluster, Connection, P, R, Replies, Reply, Task
 from .output import TEXT_WAIT, Stopped, device_fault, rank_error, tracebacks
 from .pause import Pause
 from dtrain_nb.pool.recovery.hang_detector import (
@@ -181,7 +182,7 @@ class Watcher:
         self._output = cluster.output
         self._detector = HangDetector(ranks, self._output.notify, self._pending)
 
-    def watch(self, pause: Pause) -> None:
+    def watch(self, pause: Pause, every_second: Callable[[], None]) -> None:
         """Return once all ranks have replied, one has failed, they hang, or Stop must interrupt."""
         stops_seen = 0
         running = self._replies.running()
@@ -202,6 +203,7 @@ class Watcher:
                 stops_seen = 1
             # A hang is likelier once some rank is idle, so then we look sooner.
             if not self._cluster.wait_for(has_news, 0.5 if self._idle_ranks() else 1.0):
+                every_second()
                 self.prompts.announce()
                 if self.prompts.stopped():
                     self._detector.restart()  # the user may take as long as they like
@@ -429,10 +431,30 @@ JOIN_SECONDS = 300.0  # how long a restart waits for a lost machine
 
 @dataclass
 class Restarts:
-    """How often a cell may run again after a crash, and the arguments for `tasks.rerun`."""
+    """How often a cell may run again after a crash, and what `tasks.rerun` needs."""
 
     limit: int
-    arguments: tuple[Any, ...]
+    setup: bytes
+    arguments: tuple[Any, ...]  # of `tasks.run`
+    sources: dict[str, bytes] = field(default_factory=dict)  # of the user's modules
+    _asked: Reply | None = None
+
+    def collect_sources(self, rank: Connection) -> None:
+        """Keep the text of the files that the cell imports, which may be edited before a crash."""
+        if self._asked and not self._asked.done:
+            return
+        self._take_answer()
+        self._asked = rank.ask_now(tasks.new_sources, self._asked is None)
+
+    def _take_answer(self) -> None:
+        if self._asked and isinstance(self._asked.value, dict):
+            self.sources = self._asked.value | self.sources
+
+    def for_rerun(self, reason: str) -> tuple[Any, ...]:
+        """The arguments of `tasks.rerun`."""
+        self._take_answer()
+        self._asked = None
+        return reason, self.sources, [pickle.PickleBuffer(self.setup)], *self.arguments
 
 # %% ../../nbs/api/pool/job.ipynb #e72d8ba3
 class Job:
@@ -455,6 +477,7 @@ class Job:
         self.pause = Pause(cluster, self._replies, self.ended)
         self._restarting = threading.Lock()
         self._abandoned = False
+        self._reported = False
         self._prepare(list(arguments), stops=0)
         work = task, dict(arguments)
         threading.Thread(target=self._drive, args=work, name="dtrain job", daemon=True).start()
@@ -463,7 +486,7 @@ class Job:
         self.prompts = Prompts(self._cluster, self._replies)
         self._watcher = Watcher(self._cluster, ranks, self._replies, self.prompts)
         self._watcher.stops = stops
-        self._ending = Ending(self._cluster, self._replies, self._watcher, self._end)
+        self._ending = Ending(self._cluster, self._replies, self._watcher, self._show_error)
 
     @property
     def error(self) -> RankError | None:
@@ -478,19 +501,30 @@ class Job:
         """The error of a job that has ended, unless it was only the user's Stop."""
         return self.error if self.has_ended() and not self._ending.interrupted else None
 
+    def is_reported(self) -> bool:
+        """Whether a caller has been told how the job ended."""
+        return self._reported
+
+    def report(self) -> RankError | None:
+        """The `failure` of a job that has ended, unless a caller has been told before."""
+        if self._reported or not self.has_ended():
+            return None
+        self._reported = True
+        return self.failure()
+
     def stop(self) -> RankError | None:
         """Press Stop, wait until the ranks are idle, and return the job's error."""
         self.interrupt()
         self.join(self.settled)
         self.join(self.ended)
+        self._reported = True
         return self.error
 
     def abandon(self, reason: str, finish_step: bool) -> None:
-        """Stop the cluster under the job, and wait for the job's thread."""
+        """Stop the cluster under the job."""
         self._abandoned = True
         with self._restarting:
             self._cluster.stop(reason, finish_step=finish_step and not self.has_ended())
-        self.settled.wait()
 
     def interrupt(self) -> None:
         """What the Stop button does."""
@@ -526,7 +560,9 @@ class Job:
 
     def wait(self) -> list[Any]:
         """Each rank's result, or the job's error."""
-        if self.join(self.ended) and (self._ending.interrupted or not self.error):
+        pressed = self.join(self.ended)
+        self._reported = True
+        if pressed and (self._ending.interrupted or not self.error):
             raise Stopped(self.error.details if self.error else "")
         if self.error:
             raise self.error
@@ -560,12 +596,20 @@ class Job:
     def _run(self, task: Callable[..., Any], arguments: Arguments) -> None:
         self.output.expect(arguments, labels=len(self._cluster.connections) > 1)
         _send_task(self._cluster, task, arguments, self._replies)
-        self._watcher.watch(self.pause)
+        self._watcher.watch(self.pause, self._collect_sources)
         self._ending.conclude()
         self._offer_debugger()
 
+    def _collect_sources(self) -> None:
+        if self._restarts:
+            self._restarts.collect_sources(self._cluster.connections[0])
+
+    def _show_error(self) -> None:
+        if not self._restarts:  # else the error may be the echo of a death that isn't known yet
+            self._end()
+
     def _is_unwanted(self) -> bool:
-        return self._abandoned or self._watcher.stops > 0 or self.has_ended()
+        return self._abandoned or self._watcher.stops > 0
 
     def _restart_while_crashing(self, restarts: Restarts) -> None:
         cluster = self._cluster
@@ -576,6 +620,11 @@ class Job:
             self.notify(f"Restart {number} of {restarts.limit}, because {reason}.")
             if self.error and self.error.details:
                 self.notify(self.error.details)
+            if self.pause.was_held:
+                self.notify(
+                    "It starts from the values that it was first sent. What cells have changed "
+                    "between its steps is undone, unless a checkpoint holds it."
+                )
             try:
                 self._start_fresh_ranks()
             except Stopped:
@@ -586,9 +635,7 @@ class Job:
                 reason = f"the ranks did not start ({error})"
                 self._ending.error = RankError(reason, 0)
                 continue
-            arguments = dict.fromkeys(
-                range(len(cluster.connections)), (reason, *restarts.arguments)
-            )
+            arguments = dict.fromkeys(range(len(cluster.connections)), restarts.for_rerun(reason))
             with cluster.changed:  # no Stop may get lost
                 self._prepare(list(arguments), self._watcher.stops)
             self._attempt(partial(self._run, tasks.rerun, arguments))

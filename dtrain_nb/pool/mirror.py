@@ -241,6 +241,7 @@ class Conflicts:
         self._history = history
         self.open: dict[str, _Conflict] = {}
         self.unpaired: set[PartGroup] = set()  # pulled values that have no replica on every rank
+        self.inherited: set[str] = set()  # from an earlier kernel, and not yet written by this one
         self.sent_models: set[Place] = set()  # the names under which the notebook has sent one
 
     def add(self, name: str, reason: str, anywhere: bool = False) -> None:
@@ -308,6 +309,25 @@ def _keep_ranks_models(plan: Plan, diffs: Sequence[Diff], conflicts: Conflicts) 
             plan.withdraw(name)
             if name in plan.reached:
                 conflicts.add(name, "they created or trained theirs, so it stays")
+
+# %% ../../nbs/api/pool/mirror.ipynb #7d3b9a48
+def _keep_inherited(plan: Plan, diffs: Sequence[Diff], conflicts: Conflicts, in_job: bool) -> None:
+    for name in sorted((plan.overwritten() & conflicts.inherited) - plan.pushed.keys()):
+        if name not in plan.values:  # it is only dropped, for a cell that may bind it
+            if name in plan.names.stored and name not in plan.reached:
+                conflicts.inherited.remove(name)
+            else:
+                plan.withdraw(name)
+            continue
+        conflicts.inherited.remove(name)
+        ours = fingerprint(plan.values[name])
+        if ours is not None and all(diff.fingerprints.get(name) == ours for diff in diffs):
+            continue
+        is_changed = _bound_by_ranks(plan, name) or any(name in diff.edited for diff in diffs)
+        if is_changed or (in_job and plan.probes[name].classes):
+            plan.withdraw(name)
+            conflicts.add(name, "they had theirs before this kernel attached, so it stays")
+    conflicts.inherited -= plan.pushed.keys()
 
 # %% ../../nbs/api/pool/mirror.ipynb #77b2fb8c
 def _keep_predefined(plan: Plan, diffs: Sequence[Diff]) -> None:
@@ -434,7 +454,7 @@ class Surroundings:
         self._table = table
         self._ranks = ranks
         self.sent = sent  # what the ranks have
-        self._settings_sent = dict.fromkeys((*SETTINGS, "seeds"), 0)  # when
+        self.settings_sent = dict.fromkeys((*SETTINGS, "seeds"), 0)  # when
         self.origins: dict[str, tuple[str, str]] = {}  # of the ranks' `from a import b`
         history.modules.check(libraries=True)
         log = history.modules.loads.log
@@ -495,7 +515,7 @@ class Surroundings:
         if settings is None:
             return
         now = tick()
-        for name, sent_at in self._settings_sent.items():
+        for name, sent_at in self.settings_sent.items():
             entries = settings.written_since(name, sent_at)
             if not entries:
                 continue
@@ -511,7 +531,7 @@ class Surroundings:
                     f"The ranks can't follow {name}: {error}. Set it in a distributed cell."
                 )
             if not (name in _RESTORED_AFTER_PAUSE and self._ranks.jobs.is_paused()):
-                self._settings_sent[name] = now
+                self.settings_sent[name] = now
 
 # %% ../../nbs/api/pool/mirror.ipynb #663c4d77
 def _pair_with_ranks(ranks: Ranks, table: ObjectTable, group: PartGroup) -> bool:
@@ -592,6 +612,8 @@ class Mirror:
             groups = {self.table.group_of(key) for key in keys}
             diffs = self.ranks.run_on_all(tasks.diff, keys, groups, plan.overwritten())
         _keep_ranks_edits(plan, diffs, self.conflicts, self.edits.orphans.keys())
+        if self.conflicts.inherited:
+            _keep_inherited(plan, diffs, self.conflicts, self.ranks.jobs.is_paused())
         _keep_ranks_models(plan, diffs, self.conflicts)
         _keep_predefined(plan, diffs)
         _rebind_replaced(plan)

@@ -46,6 +46,7 @@ class Pause:
         self._cluster = cluster
         self._replies = replies
         self._ended = ended
+        self.was_held = False  # by any cell so far
         self._wanted = False  # a cell is waiting
         self._held = threading.Event()  # and has the ranks
         self._resume_after: Sequence[threading.Event] = ()
@@ -108,6 +109,7 @@ class Pause:
         with cluster.changed:
             if self._wanted:
                 cluster.router.set_aside()
+                self.was_held = True
                 self._held.set()
             cluster.changed.wait_for(lambda: not self.is_held)
         for event in self._resume_after:

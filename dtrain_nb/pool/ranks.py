@@ -6,7 +6,10 @@
 __all__ = ['IDLE_SECONDS', 'BUSY_SECONDS', 'Jobs', 'Debugging', 'Ranks']
 
 # %% ../../nbs/api/pool/ranks.ipynb #aec123e4
+import math
 import os
+import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -50,7 +53,7 @@ class Jobs:
     def start_cell(self, cell: Cell, ranks: list[int], restarts: int, setup: bytes) -> Job:
         """Start `cell`. After a crash it runs again `restarts` times, each after `setup`."""
         arguments = (cell, tick(), self._cluster.output.screen.watches_events)
-        again = Restarts(restarts, (setup, *arguments)) if restarts else None
+        again = Restarts(restarts, setup, arguments) if restarts else None
         job = self.start(tasks.run, dict.fromkeys(ranks, arguments), last=True, restarts=again)
         if job is self.current:
             self.last_cell = job, cell.source
@@ -62,6 +65,11 @@ class Jobs:
             if job and not job.settled.is_set():
                 return job
         return None
+
+    def visitor(self) -> Job | None:
+        """The job that runs between two steps of the background cell, if any."""
+        job = self.running()
+        return job if job is self._in_pause else None
 
     def is_paused(self) -> bool:
         """Whether a background cell is paused between two steps."""
@@ -108,6 +116,7 @@ class Jobs:
         """Forget all jobs. If one is running, stop the cluster under it."""
         if self.current and not self.current.settled.is_set():
             self.current.abandon(reason, finish_step)
+            self.current.settled.wait()
         self.current = self._in_pause = self.last_cell = None
 
 # %% ../../nbs/api/pool/ranks.ipynb #8c37636c
@@ -177,13 +186,14 @@ class Ranks:
         self._cluster = Cluster(spec, address)
         self.jobs = Jobs(self._cluster)
         self.debugging = Debugging(self._cluster, self.jobs)
-        self.has_started = self.has_closed = False
+        self.state = "new"  # then "started", "closing" and "closed"
+        self._closing = threading.Lock()
         self._finalizer = weakref.finalize(self, _close, self._cluster, self.jobs, os.getpid())
 
     def start(self, where: Environment) -> None:
         """Start fresh ranks, in place of any that there are."""
         self._cluster.start(where, events.while_waiting.run)
-        self.has_started = True
+        self.state = "started"
 
     def spec(self) -> Spec:
         """The pool's options. After a start, the device and the number of ranks are resolved."""
@@ -282,5 +292,25 @@ class Ranks:
 
     def close(self) -> None:
         """End the ranks for good. A loop with checkpoints first finishes its step, and saves."""
-        self._finalizer()
-        self.has_closed = True
+        with self._closing:
+            try:
+                self.state = "closing"
+                self._wait_for_last_step()
+            finally:
+                self._finalizer()
+                self.state = "closed"
+
+    def _wait_for_last_step(self) -> None:
+        job = self.jobs.current
+        if job is None or job.settled.is_set():
+            return
+        job.abandon(_CLOSED, finish_step=True)
+        notice_at = time.monotonic() + 2
+        try:
+            while not job.settled.wait(0.05):
+                events.while_waiting.run()
+                if time.monotonic() > notice_at:
+                    notice_at = math.inf
+                    print("Waiting for the last step and its save. Stop ends the ranks at once.")
+        except KeyboardInterrupt:
+            self._cluster.kill()

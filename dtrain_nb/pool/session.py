@@ -27,7 +27,7 @@ from .namespace.values import remember_source
 from .namespace.variables import WriteHistory
 from .output import Screen
 from .ranks import Ranks
-from .restarts import record_setup
+from .restarts import Bookmark, record_setup
 from .transport.messages import Cell, tick
 from .worker import tasks
 from ..runtime.errors import ConfigError, DtrainError
@@ -102,13 +102,19 @@ def _mirror_for_older_ranks(history: WriteHistory, ranks: Ranks) -> Mirror:
     return Mirror(history, ranks, Environment(os.getcwd(), [], shared))
 
 
-def _introduce(mirror: Mirror) -> None:
-    """The first task of a new kernel."""
-    answers = mirror.ranks.run_on_all(tasks.claim_all)
-    mirror.read_by_functions.update(*(names for names, _ in answers))
+def _introduce(mirror: Mirror) -> set[str]:
+    """The first task of a new kernel. Returns the names under which the ranks hold a model."""
+    answers = mirror.ranks.run_on_all(tasks.meet_kernel)
+    models = set()
+    for holdings, _ in answers:
+        mirror.read_by_functions |= holdings.read_by_functions
+        mirror.conflicts.inherited |= holdings.names
+        models |= holdings.models
+    mirror.conflicts.sent_models |= models  # so that the user is told when one is replaced
     _, folder = answers[0]
     if folder != os.getcwd():
         mirror.ranks.notify(f"The ranks work in {folder}, and the notebook in {os.getcwd()}.")
+    return models
 
 # %% ../../nbs/api/pool/session.ipynb #28f6954c
 class Session:
@@ -121,8 +127,8 @@ class Session:
         self.has_run = True  # whether these ranks may hold anything of the user's
         self.mirror = _mirror_for_older_ranks(history, ranks)
         self._start_number: int | None = None  # of the ranks that the mirror knows
-        # What a restart gives the ranks: their environment, and the states of the shared parts.
-        self._recorded: tuple[Environment, dict[int, Any]] | None = None
+        self._bookmark: Bookmark | None = None  # of the last cell with restarts
+        self._inherited_models: set[str] = set()
 
     @classmethod
     def start(cls, ranks: Ranks, history: WriteHistory, screen: Screen) -> "Session":
@@ -149,22 +155,29 @@ class Session:
         here = Environment.here()
         self.mirror = Mirror(self.history, self.ranks, here)
         self.has_run = False
-        self._recorded = None
+        self._bookmark = None
+        self._inherited_models = set()
         self.ranks.start(here)
         self._start_number = self.ranks.spec().start
 
     def _meet_other_ranks(self) -> None:
         """These ranks were started by a job after a crash, or by an earlier kernel."""
-        if self._recorded:
-            sent, states = self._recorded
-            old = self.mirror
-            old.table.go_back(states)  # so that the edits since then are sent again
-            self.mirror = Mirror(self.history, self.ranks, sent, old.table)
-            self.mirror.read_by_functions = old.read_by_functions
-            self.mirror.surroundings.origins = old.surroundings.origins
+        if self._bookmark:
+            self.mirror = self._bookmark.go_back(self.mirror)
         else:
             self.mirror = _mirror_for_older_ranks(self.history, self.ranks)
-            _introduce(self.mirror)
+            self._inherited_models = _introduce(self.mirror)
+
+    def _protect_running_model(self, names: Names) -> None:
+        """Run All in a new kernel comes to the cell that built the model, while it trains."""
+        rebuilt = self._inherited_models & (names.stored | names.perhaps_stored)
+        self._inherited_models -= rebuilt
+        if rebuilt and self.jobs.is_paused():
+            listed = ", ".join(f"`{name}`" for name in sorted(rebuilt))
+            raise DtrainError(
+                f"This cell would replace {listed}, which the pool's running cell may be "
+                "training. It has not run; run it again to go on anyway."
+            )
 
     @contextmanager
     def _turn(self, screen: Screen) -> Iterator[None]:
@@ -198,11 +211,12 @@ class Session:
         with self._turn(screen):
             chosen = self.ranks.select(named)  # fresh ranks may be on more machines
             code = _make_cell(cell, names, label, first_line, len(chosen) if profile else 0)
+            self._protect_running_model(names or Names())
             _prepare_cell(self.mirror, names, chosen)
             setup = b""
             if restarts:
                 setup = record_setup(self.mirror, names or Names())
-                self._recorded = self.mirror.surroundings.sent, self.mirror.table.synced_states()
+                self._bookmark = Bookmark(self.mirror)
             return self.jobs.start_cell(code, chosen, restarts, setup)
 
     def debug(self, rank: int | None, screen: Screen) -> None:

@@ -68,6 +68,7 @@ class Scope:
         self.inboxes: list[Inbox] = []
         self.standing = Inbox(())  # for `between_steps`, which has no block to mark its end
         self.stopped = False  # the user has pressed Stop, so no other loop may begin
+        self.first_started: float | None = None  # when, if this is a crashed cell's restart
 
     def request(self, name: str) -> bool:
         """Pass on a request from the user. False if nothing listens for it."""

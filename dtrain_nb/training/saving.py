@@ -35,7 +35,8 @@ from dtrain_nb.checkpoint.snapshot import (
     trainable_tensors,
 )
 from ..checkpoint.storage.files import some, warn
-from ..checkpoint.storage.folder import new_token, open_folder
+from ..checkpoint.storage.folder import find_steps, new_token, open_folder
+from ..checkpoint.storage.manifest import MANIFEST
 from ..checkpoint.storage.tensors import tensor_digests
 from ..checkpoint.writer import Save, failure_of_save, finish_alone, in_flight
 from ..data.loader import Loader
@@ -224,6 +225,16 @@ def resume_run(checkpointer: RunCheckpointer, resume: str | int, rewinding: bool
     say(message)
 
 
+def _saved_before_a_restart(checkpointer: Checkpointer) -> bool:
+    """Whether this cell has crashed, and saved here before that. A collective."""
+    started = events.current_scope().first_started
+    if started is None:
+        return False
+    manifests = [path / MANIFEST for path in find_steps(checkpointer.folder).values()]
+    times = [path.stat().st_mtime for path in manifests if path.exists()]
+    return from_first_rank(any(written > started for written in times))
+
+
 def open_run(
     folder: Any,
     entries: dict[str, Any],
@@ -245,6 +256,8 @@ def open_run(
     )
     checkpointer.keep = keep
     check_savable(checkpointer)
+    if _saved_before_a_restart(checkpointer):  # then `resume` has been acted on
+        resume = "auto"
     resume_run(checkpointer, resume)
     remember_weights(checkpointer)
     remember_settings(entries)

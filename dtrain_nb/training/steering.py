@@ -225,16 +225,19 @@ def between_steps(
     if checkpointer is None:
         inbox.names = (events.STOP, events.PAUSE)
     else:
-        inbox.names = (events.STOP, events.PAUSE, events.SAVE)
+        inbox.names = REQUESTS
     if scope.stopped:  # perhaps in an earlier `fit`
         inbox.pending.add(events.STOP)
 
     requests, _ = sync_requests(inbox)
     stop = events.STOP in requests
+    ending = events.TERMINATE in requests  # the pool is, and waits for this save
     if checkpointer is not None and step is not None:
-        if events.SAVE in requests:
+        if ending or events.SAVE in requests:
             start_requested_save(checkpointer, step, lambda: checkpointer.save(step))
-        confirm_save(checkpointer, wait=stop)  # after Stop, no later boundary would confirm it
+        confirm_save(checkpointer, wait=stop or ending)  # no later boundary would confirm it
+    if ending:
+        raise SystemExit(TERMINATED)
     if events.PAUSE in requests:
         _run_cells_and_mark(step)
     if stop:

@@ -291,7 +291,7 @@ class Trainer(_TrainerOptions):
             if stopped or terminated:
                 steering.announce_stop()
             if terminated:
-                say(f"Got SIGTERM, and stopped after step {self.step}.{saved_to}")
+                say(f"Told to terminate, and stopped after step {self.step}.{saved_to}")
                 self._saver.wait_for_upload(exiting=True)  # here, where more SIGTERMs do no harm
                 raise SystemExit(steering.TERMINATED)
         if stopped:

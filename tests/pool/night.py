@@ -30,7 +30,7 @@ def report(trainer):
     while os.path.exists(f"{{run}}.gate{{trainer.step}}"):
         time.sleep(0.01)
 
-trainer = toy.trainer(checkpoint_dir=run, callbacks=[report], save_every=save_every)
+trainer = toy.trainer(checkpoint_dir=run, callbacks=[report], **options)
 trainer.fit({STEPS});
 """
 
@@ -78,10 +78,10 @@ class Night:
             self._kernels.remove(kernel)
             kernel.__exit__()
 
-    def train(self, kernel, run, options="--background", save_every=3, gate=None):
+    def train(self, kernel, run, options="--background", gate=None, **trainer):
         if gate is not None:
             self.gate(run, gate).touch()
-        kernel.run(f"run, save_every = {run!r}, {save_every}")
+        kernel.run(f"run, options = {run!r}, { ({'save_every': 3} | trainer)!r}")
         return kernel.start(f"%%distributed {options}\n{TRAIN}")
 
     def gate(self, run, step):

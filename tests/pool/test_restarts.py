@@ -31,18 +31,30 @@ def test_a_restart_has_the_values_as_sent_and_later_edits_still_arrive(night):
             def rate(self): return config["lr"] * factor
         config, factor, data, settings = {"lr": 1}, 10, torch.ones(300_000), Settings()
     """)
+    (night.folder / "late.py").write_text("LATE = 4\n")
+    (night.folder / "inner").mkdir()
+    kernel.ranks("""
+        torch.manual_seed(rank), torch.rand(3), torch.set_float32_matmul_precision("medium")
+        os.environ["THEIRS"] = "set"; os.chdir("inner")
+    """)
     cell = f"""{CRASH}
+import late
 from dtrain_nb import between_steps
 held = [config, data]
 found = settings.rate(), data.sum().item(), helper.SCALE, helper.EXTRA, os.environ["STAGE"]
-print("found", *found, torch.get_default_dtype(), torch.randint(1000, ()).item())
+found += late.LATE, os.environ["THEIRS"], torch.get_float32_matmul_precision()
+print("found", *found, torch.get_default_dtype(), torch.randint(10**9, ()).item())
 while between_steps():
     if rank == 1 and os.path.exists(f"die-{{runs}}"):
         os._exit(3)
 """
     running = kernel.ranks(cell, "--background --restarts 2")
-    first = re.search("found .*", running.until("found").text)[0]
-    assert first.startswith("found 10 300000.0 1 3 first torch.float64")
+    eventually(lambda: running.text.count("found") == 2)
+    first = set(re.findall(r".*found .*", running.text))
+    assert all("found 10 300000.0 1 3 first 4 set medium torch.float64" in line for line in first)
+    time.sleep(3)  # the pool asks once a second which files the cell has imported
+    (night.folder / "late.py").write_text("LATE = 555\n")
+    inner = night.folder / "inner"
 
     (night.folder / "helper.py").write_text("SCALE = 222\n")
     kernel.run("config['lr'] = 2; factor = 20; data.zero_(); os.environ['STAGE'] = 'second'")
@@ -51,16 +63,18 @@ while between_steps():
     edited += "assert helper.SCALE == 222 and os.environ['STAGE'] == 'second' and not data.any()"
     kernel.ranks(edited)
 
-    (night.folder / "die-0").touch()
+    (inner / "die-0").touch()
     running.until("Restart 1 of 2, because rank 1")
-    eventually(lambda: running.text.count(first) >= 2 and (night.folder / "ran-1-1").exists())
+    assert "Already running" in kernel.run("%dist_init -n 2 --device cpu").text
+    eventually(lambda: running.text.count("found 10") == 4)
+    assert set(re.findall(r".*found 10.*", running.text)) == first and "is undone" in running.text
     kernel.ranks(edited + "; assert runs == 1")
 
     # A rank that dies in a cell between two steps takes the background cell with it.
     assert "exited with status 4" in kernel.fail("%%rank 0\nos._exit(4)").error
     running.until("Restart 2 of 2")
     kernel.ranks(edited + "; assert runs == 2")
-    (night.folder / "die-2").touch()
+    (inner / "die-2").touch()
     assert "exited with status 3" in kernel.fail("%dist_wait").error
     assert "The next cell starts fresh ranks" in running.text
 
@@ -78,9 +92,9 @@ def test_what_is_refused_and_what_is_not_retried(kernel):
     kernel.run("%dist_push pushed\ndel pushed")
     kernel.ranks("import json\nmade = lock = again = 1; edited.append(1)")
     try:
-        cell = "json, plain, uses_made(), edited, pushed, lock, device; started = True"
+        cell = "if not plain: again = 3\nagain, json, plain, uses_made(), edited, pushed, lock, device; started = True"
         error = kernel.fail(f"%%distributed {options}\n{cell}").error
-        assert "needs `edited`, `lock`, `made`, `pushed`, which only" in error
+        assert "needs `again`, `edited`, `lock`, `made`, `pushed`, which the" in error
         kernel.ranks("assert 'started' not in globals()")
         for wrong in "--restarts 1", "--background --restarts -1", f"{options} --ranks 0":
             assert "--restarts takes" in kernel.fail(f"%%distributed {wrong}\npass").error
@@ -101,7 +115,7 @@ def test_it_goes_on_without_a_machine_that_nothing_replaces(night, undisturbed):
     words = re.search(r"dtrain (join .*)", cell.until("ssh").text)[1].split()
     with joined(words, night.env) as machine:
         assert not cell.wait().error
-        running = night.train(kernel, "run", "--background --restarts 1", gate=10)
+        running = night.train(kernel, "run", "--background --restarts 1", gate=10, resume="never")
         rank = night.reached("run", 10, rank=1)
         machine.kill()
         rank.kill()
@@ -137,6 +151,24 @@ dist.barrier()
     cell = kernel.ranks(CRASH + fault, "--background --restarts 1")
     kernel.run("%dist_wait")
     assert "Restart 1 of 1, because a GPU kernel failed on rank 1" in cell.text
+
+
+def test_a_death_that_is_known_long_after_its_echo_is_a_crash(night):
+    kernel = night.kernel("%dist_init -n 2 --device cpu")
+    dying = """
+import ctypes, psutil, socket
+dist.barrier()
+if rank == 1 and runs == 0:
+    for connection in psutil.Process().net_connections():
+        if connection.status == "ESTABLISHED":
+            socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
+    ctypes.PyDLL(None).sleep(5)  # as in a slow core dump
+    os._exit(1)
+dist.barrier()
+"""
+    cell = kernel.ranks(CRASH + dying, "--background --restarts 1")
+    kernel.run("%dist_wait")
+    assert "Restart 1 of 1, because rank 1" in cell.text
 
 
 def wait_for_a_save(folder, gate_reached):

@@ -89,7 +89,7 @@ def test_a_batch_job_saves_on_its_signal_and_resumes_on_fewer_nodes(cluster, tmp
     (tmp_path / "train.py").write_text(JOB + TRAIN)
     run_to_its_end("ENDLESS=1 sbatch job.sh", cluster, cwd=tmp_path)
     said = "".join(path.read_text() for path in tmp_path.glob("slurm-*.out"))
-    assert "Got SIGTERM" in said, said
+    assert "Told to terminate" in said, said
     stopped_at = int(re.search(r"stopped after step (\d+)", said)[1])
     run_to_its_end("sbatch --nodes=1 --ntasks-per-node=2 job.sh", cluster, cwd=tmp_path)
 

@@ -374,7 +374,7 @@ def test_a_plain_script_with_workers_saves_on_sigterm(tmp_path):
         timeout=120,
     )
     assert done.returncode == 143, done.stderr
-    assert "Got SIGTERM, and stopped after step 3. Saved to" in done.stdout
+    assert "Told to terminate, and stopped after step 3. Saved to" in done.stdout
     assert (tmp_path / "step-00000003" / "manifest.json").exists()
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 3
 

@@ -251,6 +251,8 @@ def ranks_are_finishing() -> bool:
 def supervise(spec: Spec) -> None:
     """Start this machine's ranks, and return when they have ended."""
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the kernel's pipe is the watchdog's alone
+    # Given SIGTERM, as by Slurm, the launcher would kill the ranks 30 s into their last save.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     gc.disable()  # imports only add objects, and collecting among them is wasted time
     with wire.connect(spec.kernel, spec.token) as kernel:
         try:
@@ -425,6 +427,7 @@ def _monitor(spec: Spec, board: "CallBoard") -> None:
         ours.close()
         for number in signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT:
             signal.signal(number, signal.SIG_DFL)  # the launcher leaves its handlers behind
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         os.dup2(out_write, 1)
         os.dup2(err_write, 2)
         for descriptor in out_read, out_write, err_read, err_write:

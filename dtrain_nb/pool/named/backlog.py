@@ -62,7 +62,7 @@ class Backlog:
         return calls
 
 # %% ../../../nbs/api/pool/named/backlog.ipynb #579ce8de
-Forward = Callable[..., bool]  # takes a `ScreenCall` to a kernel; False if that one is gone
+Forward = Callable[..., object]  # takes a `ScreenCall` to a kernel, unless that one is gone
 
 
 class KeptScreen(Screen):
@@ -72,7 +72,6 @@ class KeptScreen(Screen):
 
     def __init__(self, forward: Forward, watches_events: bool, store: Store) -> None:
         self.watches_events = watches_events
-        self.end_was_seen = False  # a kernel has shown how the cell ended
         self.on_write: Callable[[str], object] = lambda text: None
         self.backlog = Backlog()
         self._forward = forward
@@ -102,7 +101,7 @@ class KeptScreen(Screen):
         with self._lock:
             self._store.settle(id(self))
             self._ending = "finish", error
-            self.end_was_seen = self._forward(*self._ending)
+            self._forward(*self._ending)
 
     def move_to(self, other: "KeptScreen") -> None:
         """Show the kernel of `other` all that is remembered, and from now on all that comes."""
@@ -112,4 +111,4 @@ class KeptScreen(Screen):
                 forward(*call)
             forward("tick", [(rank, "metrics", event) for rank, event in self._store.replay()])
             if self._ending:
-                self.end_was_seen = forward(*self._ending)
+                forward(*self._ending)

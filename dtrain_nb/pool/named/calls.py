@@ -116,14 +116,12 @@ class AttachedKernel:
         self._numbers = itertools.count(1)
         self._calls: dict[int, tuple[Call, threading.Thread]] = {}
 
-    def send(self, *message: Any) -> bool:
-        """From any thread, without waiting. False if the kernel is gone."""
+    def send(self, *message: Any) -> None:
+        """From any thread, without waiting."""
         if self._sender.waiting() > MOST_WAITING:
             wire.close(self._sock)
         elif not self.is_gone:
             self._sender.put(message)
-            return True
-        return False
 
     def hang_up(self) -> None:
         """End the connection, once the calls in progress are answered."""
@@ -194,8 +192,7 @@ class AttachedKernel:
         weakref.finalize(forward, self.send, "drop", argument.number)
         return KeptScreen(forward, argument.watches_events, self._store)
 
-    def _forward(self, number: int, *call: Any) -> bool:
+    def _forward(self, number: int, *call: Any) -> None:
         is_idle_tick = call == ("tick", [])
-        if is_idle_tick and self._sender.waiting():
-            return not self.is_gone
-        return self.send("screen", number, *call)
+        if not (is_idle_tick and self._sender.waiting()):
+            self.send("screen", number, *call)

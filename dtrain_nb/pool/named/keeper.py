@@ -35,29 +35,25 @@ from ...runtime import events
 class KeptPool:
     """The ranks of a named pool, and what they have logged."""
 
-    ranks: Ranks
+    ranks: Ranks  # from `open` on
 
     def __init__(self) -> None:
         self.store = Store()
+        self._is_open = False
 
     def open(self, spec: Spec, address: str | None) -> None:
         """Make the `ranks`, which the kernel then starts."""
         self.ranks = Ranks(spec, address)
+        self._is_open = True
 
-    def has_started(self) -> bool:
-        """Whether there are ranks to come back to."""
-        return hasattr(self, "ranks") and self.ranks.has_started
+    def state(self) -> str:
+        """One of "new", "started", "closing" and "closed"."""
+        return self.ranks.state if self._is_open else "new"
 
-    def is_closed(self) -> bool:
-        """Whether a kernel has ended the ranks for good."""
-        return hasattr(self, "ranks") and self.ranks.has_closed
-
-    def last_cell(self) -> tuple[str, bool] | None:
-        """The last cell's source, and whether a kernel has seen it end."""
-        if self.ranks.jobs.last_cell is None:
-            return None
-        job, source = self.ranks.jobs.last_cell
-        return source, _screen_of(job).end_was_seen
+    def last_source(self) -> str | None:
+        """The code of the last cell."""
+        _, source = self.ranks.jobs.last_cell or (None, None)
+        return source
 
     def follow(self, screen: Screen) -> Job:
         """Show the last cell and the curves on `screen`, and return that cell's job."""
@@ -68,8 +64,8 @@ class KeptPool:
 
     def activity(self) -> str:
         """What the pool is doing, in a few words."""
-        if not self.has_started():
-            return "starting"
+        if self.state() != "started":
+            return "starting" if self.state() == "new" else "ending"
         job, _ = self.ranks.jobs.last_cell or (None, "")
         if job and not job.has_ended():
             if not self.ranks.is_alive():
@@ -79,9 +75,15 @@ class KeptPool:
         state = "idle" if self.ranks.is_alive() else "ranks lost"
         return f"{state}: {failure.message}" if failure else state
 
+    def let_go(self) -> None:
+        """The kernel has gone. A cell of its own must not keep the background cell paused."""
+        visitor = self.ranks.jobs.visitor() if self._is_open else None
+        if visitor:
+            visitor.interrupt()
+
     def close(self) -> str:
         """End the ranks, and return what a running cell printed last."""
-        if not hasattr(self, "ranks"):
+        if not self._is_open:
             return ""
         job, _ = self.ranks.jobs.last_cell or (None, "")
         if job is None or job.has_ended():
@@ -125,8 +127,8 @@ class Keeper:
                 self._attach(sock, *arguments)
 
     def _status(self) -> dict[str, Any]:
-        ranks = str(self.pool.ranks.spec()) if self.pool.has_started() else ""
-        doing = "ending" if self.ending.is_set() else self.pool.activity()
+        ranks = "no ranks yet" if self.pool.state() == "new" else str(self.pool.ranks.spec())
+        doing = self.pool.activity()
         return {"ranks": ranks, "doing": doing, "kernel": self._holder, "pid": os.getpid()}
 
     def _attach(self, sock: socket.socket, their_versions: dict[str, str], holder: str) -> None:
@@ -134,7 +136,7 @@ class Keeper:
         if not usable:
             advice = f"Install the same, or end the pool with `dtrain stop {self.name}`."
             wire.send(sock, ("refused", f"It runs {differences}. {advice}"))
-        elif self.ending.is_set():
+        elif self.ending.is_set() or self.pool.state() in ("closing", "closed"):
             wire.send(sock, ("refused", "It is saving and ending. Try again when it has."))
         elif not self._free.acquire(timeout=3):
             advice = "Shut that one down, and the pool lives on. Or choose another name."
@@ -142,24 +144,24 @@ class Keeper:
         else:
             try:
                 self._holder = holder
-                wire.send(sock, ("attached", self.pool.has_started()))
+                wire.send(sock, ("attached", self.pool.state() != "new"))
                 self.kernel = AttachedKernel(sock, self.pool, self.pool.store)
                 self.kernel.serve()
             finally:
                 self.kernel, self._holder = None, ""
-                if not self.pool.has_started():
+                self.pool.let_go()
+                if self.pool.state() == "new":
                     self.ending.set()
                 self._free.release()
 
     def run(self, incoming: "queue.Queue[wire.Incoming]") -> None:
         """Serve the callers until the pool has ended."""
         threading.Thread(target=self._admit, args=(incoming,), daemon=True).start()
-        deadline = (
-            time.monotonic() + 60
-        )  # for the first kernel, which may be killed before it calls
+        # The first kernel may be killed before it calls.
+        deadline = time.monotonic() + 60
         while not self.ending.wait(0.1):
-            is_unused = not (self.pool.has_started() or self._holder)
-            if self.pool.is_closed() or (is_unused and time.monotonic() > deadline):
+            is_unused = self.pool.state() == "new" and not self._holder
+            if self.pool.state() == "closed" or (is_unused and time.monotonic() > deadline):
                 self.ending.set()
         last_words = self.pool.close()
         for sock in self._stoppers:

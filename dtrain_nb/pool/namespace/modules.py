@@ -134,6 +134,7 @@ class Loads:
 
 # %% ../../../nbs/api/pool/namespace/modules.ipynb #494eb482
 _kernel_sources: dict[str, bytes] = {}  # of the modules that this rank has yet to run
+_older_sources: dict[str, bytes] = {}  # of those that it has run in place of their file's text
 
 
 class _KernelSourceLoader(SourceFileLoader):
@@ -151,6 +152,7 @@ class _KernelSourceLoader(SourceFileLoader):
         source = _kernel_sources.pop(fullname, None)
         if source is None or source == self.get_data(self.path):
             return super().get_code(fullname)  # which uses the bytecode cache
+        _older_sources[fullname] = source
         return compile(source, self.path, "exec", dont_inherit=True)
 
 # %% ../../../nbs/api/pool/namespace/modules.ipynb #cef8bfd5
@@ -162,6 +164,7 @@ class Imports:
 
     def __init__(self) -> None:
         self._specs = _Specs()
+        self._reported = _Specs()
         self._from_kernel: dict[str, bytes | None] = {}  # with the text that each ran
         self._own: dict[str, bytes | None] = {}  # the other modules, with the text that each ran
         self._left_behind: WeakSet[Any] = WeakSet()  # definitions that a plain reload replaced
@@ -172,7 +175,22 @@ class Imports:
         """Note the text of the files that were just loaded. It is quick if there are none."""
         for name in self._specs.changes(self._own).keys() - self._from_kernel.keys():
             if user_module_file(name):
-                self._own[name] = _source(name)
+                self._own[name] = _older_sources.pop(name, None) or _source(name)
+
+    def new_sources(self, afresh: bool) -> dict[str, bytes]:
+        """From any thread: the text of the user's modules that are new since the last call."""
+        found = {}
+        if afresh:
+            self._reported = _Specs()
+        for name in self._reported.changes(()):
+            source = self._from_kernel.get(name) or self._own.get(name) or _source(name)
+            if source:
+                found[name] = source
+        return found
+
+    def import_from(self, sources: Mapping[str, bytes]) -> None:
+        """Have these modules run this text when they are first imported."""
+        _kernel_sources.update({n: text for n, text in sources.items() if n not in sys.modules})
 
     def follow(
         self, loads: list[Load], mode: AutoreloadMode, origins: Origins, table: ObjectTable

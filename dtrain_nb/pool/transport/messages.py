@@ -120,6 +120,7 @@ class Cell:
     first_line: int = 1
     stored: frozenset[str] = frozenset()  # the names that it binds if it succeeds
     profiled_on: int = 0  # how many ranks run it under the profiler
+    started: float = field(default_factory=time.time)
 
 
 @dataclass

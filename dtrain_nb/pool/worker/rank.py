@@ -172,6 +172,7 @@ class Rank:
         self.shell.user_ns.update(torch=torch, dist=torch.distributed)
         self.variables = RankVariables(self.shell.user_ns)
         self.imports = Imports()
+        self.first_environment = dict(os.environ)
         self.debugger = RankDebugger(self._prompt, lambda: self.task.stopping)
         self.scopes: dict[int, events.Scope] = {}  # by each task's number
         self.may_finish_step = True  # before it ends, which takes all the other ranks too

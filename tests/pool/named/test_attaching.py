@@ -20,8 +20,9 @@ from tests.pool.night import DTRAIN, dtrain, kill, losses, saved_steps, value_of
 STEER = """
 from dtrain_nb import between_steps
 def current():
-    return weight
-step = 0
+    return weight if isinstance(mine, Note) else None
+step, mine = 0, Note()
+results.append(5)
 while between_steps():
     step += 1
     seen = current()
@@ -71,13 +72,14 @@ def test_a_new_kernel_shares_variables_and_modules_as_the_old_one_did(night):
         class Note:
             text = "old"
         weight, note, model = 1, Note(), torch.nn.Linear(2, 2)
+        results = []
     """
     first = night.kernel(setup, night.line)
     first.ranks("model.weight.data.fill_(7); print(helper.SCALE, note.text)")
     first.ranks(STEER, "--background")
     pid = value_of(first, "__import__('os').fork() or __import__('time').sleep(600)")
     try:  # the kernel's forked child doesn't hold the pool
-        visit = first.start("%%distributed\nprint('in'); __import__('time').sleep(1)")
+        visit = first.start("%%distributed\nprint('in'); __import__('time').sleep(600)")
         visit.until("in")
         kill(first)  # in the middle of a pause
         (night.folder / "helper.py").write_text("SCALE = 22\n")
@@ -88,6 +90,11 @@ def test_a_new_kernel_shares_variables_and_modules_as_the_old_one_did(night):
     shown = second.ranks("print(helper.SCALE, model.weight.sum().item()); before = step").text
     assert "22 28.0" in shown and "`model` on the ranks is not the notebook's" in shown
     second.ranks("assert step > before and seen == 2")  # the loop's function reads `weight`
+    assert "`results` on the ranks is not" in second.ranks("assert results == [5]").text
+    rebuild = "%%distributed\nmodel = torch.nn.Linear(2, 2)"
+    assert "would replace `model`" in second.fail(rebuild).error
+    second.run("results = [6]")  # a second write is meant
+    second.ranks("assert results == [6] and model.weight.sum() == 28")
     second.run("%dist_pull note\nassert note.text == 'old'")
     assert "step" in second.tab("%%distributed\nste")
     second.run("%dist_interrupt")
@@ -115,6 +122,8 @@ def test_a_new_kernel_shares_variables_and_modules_as_the_old_one_did(night):
     eventually(lambda: "KeyError" in night.status()["doing"])
     assert keeper.memory_info().rss < memory + 40e6  # of 120 MB that were printed
     third = night.kernel(night.line)
+    third.restart()  # it has shown the failure, and raised it nowhere
+    third.started = third.run(f"%load_ext dtrain_nb\n{night.line}")
     assert "299999" in third.started.until("KeyError: 'late'").text
     assert "The background cell failed" in third.fail("%%distributed\npass").error
     third.run("%dist_reset")
@@ -125,6 +134,7 @@ def test_who_may_attach_and_how_a_pool_ends(night):
     holder = night.kernel(night.line)
     other = night.kernel()
     assert f"held by the kernel (process {holder.pid})" in other.fail(night.line).error
+    assert "isn't attached" in other.fail("%%distributed\npass").error
     assert "can't name a pool" in holder.fail("%dist_init --name ../up").error
     assert "Already running" in holder.run(night.line).text
 
@@ -165,6 +175,27 @@ def test_who_may_attach_and_how_a_pool_ends(night):
     eventually(lambda: gone(family))
     assert saved_steps(night.folder / "run") == [7, 12]
     assert night.name not in dtrain("pools").stdout
+
+
+def test_sigterm_for_everything_saves_and_stop_cuts_a_shutdown_short(night):
+    kernel = night.kernel(night.line)
+    night.train(kernel, "run", save_every=1000, gate=4)
+    night.reached("run", 4)
+    family = [process for process in night.processes() if process.pid != kernel.pid]
+    for process in family:
+        process.terminate()
+    eventually(lambda: len(list(night.scratch.glob("dtrain-*/finishing-*"))) == 2)
+    night.gate("run", 4).unlink()
+    eventually(lambda: gone(family))
+    assert saved_steps(night.folder / "run") == [4]
+
+    kernel.run(night.line)
+    night.train(kernel, "run", save_every=1000, gate=6)
+    night.reached("run", 6)
+    ending = kernel.start("%dist_shutdown").until("Stop ends the ranks at once")
+    assert night.status()["doing"] == "ending"
+    kernel.stop()
+    assert not ending.wait().error and not registry.is_alive(night.name)
 
 
 def test_a_start_that_fails_leaves_no_pool(night):
