@@ -15,8 +15,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.report import Row, report
 from dtrain_nb import log, log_to
-from dtrain_nb.notebook.dashboard import Dashboard
 from dtrain_nb.metrics.store import Store
+from dtrain_nb.notebook.dashboard import Dashboard
 from dtrain_nb.runtime import events
 
 STEPS, RANKS, CALLS = 100_000, 8, 3000

@@ -34,6 +34,7 @@ _HOMES = {
     "init_distributed": "runtime.world",
     "is_distributed_training": "runtime.world",
     "launch": "pool.pool",
+    "load_runs": "notebook.saved_runs",
     "load_sharded": "sharding.loading.loader",
     "log": "metrics.logger",
     "log_samples": "training.samples",
@@ -72,6 +73,7 @@ __all__ = [
     "init_distributed",
     "is_distributed_training",
     "launch",
+    "load_runs",
     "load_sharded",
     "log",
     "log_samples",
@@ -92,6 +94,7 @@ if TYPE_CHECKING:
     from .data.visual.encoding import encode_images, encode_videos
     from .metrics.logger import log, log_to
     from .models.diffusion import DiffusionFamily
+    from .notebook.saved_runs import load_runs
     from .pool.pool import Pool, launch
     from .runtime.errors import CheckpointError, ConfigError, DtrainError, RankError
     from .runtime.world import init_distributed, is_distributed_training

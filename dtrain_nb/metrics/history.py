@@ -48,9 +48,9 @@ def _events(line: dict[str, Any], folder: Path) -> list[Event]:
             name = name[:-1]
         if isinstance(value, float | int) or value in NOT_FINITE:
             numbers[name] = float(value)
-        elif isinstance(value, list):
+        elif isinstance(value, list) and value:
             event.setdefault("pictures", {})[name] = [_item(path, folder) for path in value]
-        elif value is not None:
+        elif value not in (None, []):
             captioned = value if isinstance(value, dict) else {"": value}
             samples = {caption: _item(text, folder) for caption, text in captioned.items()}
             event.setdefault("samples", {})[name] = samples
@@ -66,9 +66,15 @@ _LINE_START = '{"step": '
 _HAS_SAMPLE = re.compile(r'": ["\[{]')
 
 
+def _take_time(line: dict[str, Any]) -> float | None:
+    # The first release wrote a value that was logged as "time" in place of the clock's.
+    value = line.get("time")
+    return line.pop("time") if isinstance(value, float | int) and value > 1e9 else None
+
+
 def _read_lines(path: Path, samples_only: bool = False) -> Iterator[tuple[float, Event]]:
     """The time and the events of each line."""
-    folder = path.parent
+    folder, when = path.parent, 0.0
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, text in enumerate(file, 1):
             # Only samples, and the run's name, are not numbers.
@@ -77,7 +83,7 @@ def _read_lines(path: Path, samples_only: bool = False) -> Iterator[tuple[float,
             text = text.strip("\0 \t\n")  # a power cut can leave zeros at a file's end
             try:
                 line = json.loads(text)
-                when = float(line.pop("time", 0))
+                when = _take_time(line) or when
                 events = _events(line, folder)
             except (ValueError, TypeError, KeyError, AttributeError) as error:
                 is_torn = _LINE_START.startswith(text[: len(_LINE_START)])

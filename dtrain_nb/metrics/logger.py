@@ -21,7 +21,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 import torch.distributed as dist
 
-from .gallery import MAX_BATCH, Gallery, thumbnail
+from .gallery import MAX_BATCH, Gallery, shorten, thumbnail
 from .history import metrics_files, read_runs
 from .runs import Run
 from .sinks import Entry, JsonlFile, ProgressBar, Tracker, check_tracker
@@ -34,12 +34,9 @@ from ..runtime.mesh import current_mesh
 from ..runtime.world import current_world
 
 # %% ../../nbs/api/metrics/logger.ipynb #8b8a5ad4
-_SHOWN_CHARACTERS = 4000
-
-
 def _preview(sample: Sample) -> bytes | str:
     if isinstance(sample, str):
-        return sample if len(sample) <= _SHOWN_CHARACTERS else sample[:_SHOWN_CHARACTERS] + "…"
+        return shorten(sample)
     if isinstance(sample, Video):
         return thumbnail(sample.frames, sample.fps)
     return thumbnail([sample])

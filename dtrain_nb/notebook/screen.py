@@ -15,7 +15,7 @@ from typing import Any
 
 from IPython import get_ipython
 
-from .dashboard import Dashboard
+from .dashboard import Dashboard, is_attended
 from ..pool.output import Screen
 from ..runtime.internals.ipython_state import is_kernel_stream, send_output
 
@@ -79,10 +79,11 @@ def _last_lines(text: str) -> str:
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
-def _latest_output_html(text: str, background: bool) -> str:
-    hint = " (%dist_status shows all further output)" if background else ""
+def _latest_output_html(text: str) -> str:
+    if not text.strip():
+        return ""
     lines = f'<pre style="white-space:pre-wrap;margin:0">{escape(_last_lines(text))}</pre>'
-    return f"<div><b>Latest output</b>{hint}</div>{lines}"
+    return f'<div class="dtrain-output"><div><b>Latest output</b></div>{lines}</div>'
 
 # %% ../../nbs/api/notebook/screen.ipynb #ad32f53b
 class CellScreen(Screen):
@@ -138,18 +139,19 @@ class CellScreen(Screen):
                 self._events.register("pre_run_cell", self._follow_rerun)
 
     def finish(self, error: BaseException | None) -> None:
+        is_failure = error is not None and not isinstance(error, KeyboardInterrupt)
+        if is_failure and self._background:  # no one may be waiting to raise it
+            self.write("stderr", f"{error}\n")
         with self._lock:
-            self._dashboard.finish(error)
+            self._dashboard.finish(error, attended=not self.is_unattended)
             if self._events:
                 self._events.unregister("pre_run_cell", self._follow_rerun)
                 self._events = None
-        if error and self._background:  # no one may be waiting to raise it
-            self.write("stderr", f"{error}\n")
 
     @property
     def is_unattended(self) -> bool:
         """Whether nbclient or papermill runs the notebook. They drop output for an earlier cell."""
-        return self._area.home.get("content", {}).get("allow_stdin") is False
+        return not is_attended(self._area.home)
 
     def show_here(self, only_if_lost: bool = False) -> None:
         """Show the dashboard under the running cell too. Text follows if its home is lost."""
@@ -178,9 +180,13 @@ class CellScreen(Screen):
     def _greet(self, session: str) -> None:
         if self._area.is_other_page(session):
             self._page_lost = True
-            self._keep("")
+            # The dashboard may be drawing, for which the shell channel can't wait.
+            threading.Thread(target=self._show_kept).start()
 
     def _keep(self, text: str) -> None:
         self._text = (self._text + text)[-_KEPT_CHARACTERS:]
-        if self._page_lost and self._text.strip():  # only the widget still reaches the page
-            self._dashboard.show_output(_latest_output_html(self._text, self._background))
+        if self._page_lost:  # only the dashboard still reaches the page
+            self._show_kept()
+
+    def _show_kept(self) -> None:
+        self._dashboard.show_output(_latest_output_html(self._text))

@@ -13,8 +13,8 @@ from PIL import Image
 
 from dtrain_nb import ConfigError, log
 from dtrain_nb.metrics import logger
-from dtrain_nb.metrics.values import LoggedValues, as_images
 from dtrain_nb.metrics.store import Store
+from dtrain_nb.metrics.values import LoggedValues, as_images
 from dtrain_nb.runtime import events
 from dtrain_nb.runtime.environment import loopback_interface
 

@@ -22,6 +22,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.kernel import PATIENCE, eventually
 
+ROOT = Path(__file__).parents[2]
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PANEL = "window.jupyterapp.shell.currentWidget"
 CONFIG = {  # Nothing here may reach for the network.
@@ -105,17 +106,22 @@ class Lab:
             (part or self.page).screenshot(path=Path(folder, f"{name}.png"))
 
 
-@contextmanager
-def _server(folder):
+def write_empty_notebook(path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, folder / "run.ipynb")
+    nbformat.write(notebook, path)
+
+
+@contextmanager
+def _server(folder):
+    write_empty_notebook(folder / "run.ipynb")
     home, token = folder / ".jupyter", secrets.token_hex(16)
     settings = home / "lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True)
+    shutil.copytree(ROOT / "labextension", home / "labextensions/dtrain_nb")  # as pip installs it
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     env = {f"JUPYTER_{kind}_DIR": str(home) for kind in ("CONFIG", "DATA", "RUNTIME")}
-    env |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(Path(__file__).parents[2])}
+    env |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(ROOT)}
     (home / "jupyter_config.json").write_text(json.dumps(CONFIG))
     command = [sys.executable, "-m", "jupyterlab", "--allow-root", "--ip=127.0.0.1", "--port=0"]
     with subprocess.Popen(command, cwd=folder, env=os.environ | env) as server:

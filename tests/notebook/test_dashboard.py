@@ -1,10 +1,12 @@
 import io
 import math
+import re
 import subprocess
 import sys
 import time
 import tracemalloc
 from base64 import b64decode
+from html import unescape
 from types import SimpleNamespace
 
 import ipywidgets
@@ -12,9 +14,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
+from dtrain_nb.metrics.store import Store
 from dtrain_nb.notebook import chart
 from dtrain_nb.notebook.dashboard import Dashboard
-from dtrain_nb.metrics.store import Store
+from dtrain_nb.notebook.panel import View
 from tests.kernel import eventually
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -56,7 +59,8 @@ def test_the_widget_comes_with_a_static_form_which_alone_remains():
     dashboard.tick()
     still, live = dashboard.outputs.values()
     assert WIDGET in live and "image/png" in still
-    assert "Step 5 of 10 · 00:10 left" in still["text/html"] and "dtrain-bar" in still["text/html"]
+    assert "00:10 left" in dashboard._widget.parts["headline"].value
+    assert "due to end at" in still["text/html"] and "dtrain-bar" in still["text/html"]
     still = dashboard.ended()
     assert all(WIDGET not in data for data in dashboard.outputs.values())
     assert "stopped after" in still["text/plain"] and "dtrain-bar" not in still["text/html"]
@@ -99,12 +103,13 @@ def test_buttons_send_requests_and_say_when_nothing_takes_them():
     sent = []
     dashboard = Watched(True, lambda name: sent.append(name) or name == "stop")
     dashboard.show_again()
-    note = dashboard._widget.parts["note"]
-    for name, answer in [("save", "checkpoint_dir"), ("stop", "Stopping.")]:
+    notes = dashboard._widget.parts["notes"]
+    presses = [("save", "checkpoint_dir"), ("stop", "Press Stop again"), ("stop", "Interrupting")]
+    for count, (name, answer) in enumerate(presses, 1):
         dashboard._widget.buttons[name].click()
-        eventually(lambda: name in sent and answer in note.value)  # noqa: B023
-    assert sent == ["save", "stop"]
-    assert "Stopping" not in dashboard.ended()["text/html"]
+        eventually(lambda: len(sent) == count and answer in notes.value)  # noqa: B023
+    assert sent == ["save", "stop", "stop"]
+    assert "Interrupting" not in dashboard.ended()["text/html"]
 
 
 def test_a_later_cell_draws_only_what_it_logs():
@@ -127,7 +132,7 @@ def test_runs_share_a_chart_with_a_legend_and_their_marks():
     still = dashboard.ended()
     assert has_colour(still, BLUE) and has_colour(still, ORANGE)
     assert still["text/html"].count("Curves of") == 1
-    for text in ("slow · loss 0.5905", "fast · loss 0.03125", "step 3: lr 0.1 → 0.01"):
+    for text in ("● slow", ">0.5905<", "● fast", ">0.03125<", "step 3: lr 0.1 → 0.01"):
         assert text in still["text/html"]
 
 
@@ -147,10 +152,14 @@ def test_names_stay_text():
     device = {"name": name, "used": 1, "peak": 1, "total": 1}
     event = {"step": 1, "numbers": numbers, "pictures": {name: [image("red")]}, "device": device}
     event["samples"] = {name: {name: name, name * 2: image("red")}}
-    for more in (event, {"mark": (1, name)}, {"saved": (1, name)}):
+    dashboard.add(0, {"run": "other", "start": 0, "settings": {name: 0}})
+    dashboard.log(1, run="other", **numbers)
+    start = {"start": 0, "settings": {name: name}}
+    news = [{"mark": (1, name)}, {"saved": (1, name)}, {"remote": (name, True)}, {"restart": name}]
+    for more in (start, event, *news):
         dashboard.add(0, more | {"run": name})
     html = dashboard.ended(ValueError())["text/html"]
-    assert "<script" not in html and "&lt;script&gt;$\\bad{$12  1" in html and "failed" in html
+    assert "<script" not in html and "&lt;script&gt;$\\bad{$12 1" in html and "failed" in html
 
 
 @pytest.mark.filterwarnings("error")
@@ -181,6 +190,108 @@ def test_each_prompt_is_followed_over_the_steps_whichever_rank_has_it():
     assert html.count(">step 0<") == html.count(">step 100<") == 2
 
 
+def controlled(dashboard):
+    """End the cell with a user there, and return a function that sets one of its controls."""
+    dashboard.finish(None, attended=True)
+    controls = dashboard._widget.controls
+
+    def choose(name, value):
+        control = (
+            controls.checkboxes[name] if name in controls.checkboxes else getattr(controls, name)
+        )
+        control.value = value
+        dashboard._redraw()  # as the control's thread does too
+        return next(iter(dashboard.outputs.values()))["text/html"]
+
+    return choose
+
+
+def pointed_at(html):
+    return [unescape(text) for text in re.findall('data-values="([^"]*)"', html)]
+
+
+def test_the_pointer_shows_logged_values_and_the_zoom_reaches_each_of_a_million_steps():
+    dashboard, steps = Watched(), np.arange(1, 1_000_001)
+    loss = np.random.default_rng(0).normal(2.3, 0.1, len(steps))
+    loss[777_776] = 9.0
+    curve = {"step": steps.tolist(), "value": loss.tolist()}
+    dashboard.add(0, {"restore": {"curves": {"loss": curve}}})
+    choose = controlled(dashboard)
+    whole = choose("smoothing", "5%")
+    assert len(whole) < 100_000 and sum(" to 9)" in text for text in pointed_at(whole)) == 1
+    zoomed = choose("zoom", (777_770, 777_790))
+    seen = set()
+    for text in pointed_at(whole) + pointed_at(zoomed):
+        value, step = re.match(r"loss (\S+) at step ([\d,]+)", text).groups()
+        seen.add(int(step.replace(",", "")))
+        assert float(value) == pytest.approx(loss[int(step.replace(",", "")) - 1], rel=1e-6)
+    assert seen >= set(range(777_770, 777_791))
+    assert "Curves of" not in choose("zoom", (0, 0)) and "Curves of" in choose("zoom", (0, 5))
+
+
+@pytest.mark.parametrize("scale", ["auto", "linear", "log"])
+@pytest.mark.parametrize(
+    "values",
+    [(0, 1.53e9), (2.302581, 2.302587), (-1.5e-12, -1.4e-12), (1e-9, 1e30), (3, 70), (7, 7)],
+)
+def test_axis_labels_are_whole_true_and_distinct(values, scale):
+    plot = chart.Plot()
+    line = chart.Line(np.array([1_234_567, 1_234_577]), np.array(values, float), BLUE)
+    drawing = plot.draw([line], View(scale=scale))
+    for axis in (plot._axes.xaxis, plot._axes.yaxis):
+        ticks, labels = axis.get_ticklocs(), axis.get_ticklabels()
+        shown = [float(label.get_text().replace(",", "")) for label in labels]
+        assert len(set(shown)) == len(ticks) >= 2
+        assert shown == pytest.approx(ticks, rel=1e-12, abs=np.diff(ticks).min() / 50)
+        for box in (label.get_window_extent() for label in labels):
+            assert box.x0 >= 0 and box.x1 <= drawing.image.width
+
+
+def test_a_run_is_hidden_and_only_differing_settings_are_listed():
+    dashboard = Watched()
+    for run, lr in [("slow", 0.10001), ("fast", 0.10002)]:
+        dashboard.add(0, {"run": run, "start": 0, "settings": {"lr": lr, "seed": 0}})
+        for step, value in enumerate([math.nan, 0.5, 0.7], 1):
+            dashboard.log(step, run=run, loss=lr * step, eval_loss=value)
+    html = controlled(dashboard)("slow", False)
+    assert html.count("Curves of") == 1 and "slow" not in pointed_at(html)[0]
+    assert ">0.10001<" in html and "seed" not in html and html.count(">0.5 at step 2<") == 2
+    assert not has_colour(next(iter(dashboard.outputs.values())), BLUE)
+
+
+def test_an_ended_panel_never_draws_a_later_cells_curves():
+    first = Watched()
+    first.log(1, loss=1.0)
+    choose = controlled(first)
+    Watched(store=first.store).log(1, loss=7.0)
+    assert set(pointed_at(choose("scale", "log"))) == {"loss 1 at step 1"}
+    assert all(WIDGET not in data for data in first.outputs.values())
+
+
+def test_the_remote_stores_state_and_a_stop_stay_in_the_final_output():
+    dashboard = Watched()
+    dashboard.log(3, loss=1.0)
+    for event in [
+        {"remote": ("copying", False)},
+        {"remote": ("no route", True)},
+        {"stopped": True},
+    ]:
+        dashboard.add(0, event)
+    html = dashboard.ended()["text/html"]
+    assert f'{RED}">no route' in html and "copying" not in html and "stopped after" in html
+
+
+def test_a_replay_gives_a_new_kernel_the_same_panel():
+    old, new = Watched(), Watched()
+    old.add(0, {"run": "a", "start": 0, "settings": {"lr": 1}})
+    old.add(0, {"run": "a", "step": 1, "numbers": {"loss": 1}, "samples": {"text": {"": "hi"}}})
+    old.add(0, {"saved": (1, "here")})
+    html = old.ended()["text/html"]
+    for _ in range(2):
+        new.add(*old.store.replay()[0])
+    assert new.ended()["text/html"].replace(new._id, old._id) == html
+
+
 def test_100_000_steps_send_little_and_seldom(monkeypatch):
     dashboard = Watched()
     draws, draw = [], chart.Plot.draw
@@ -198,8 +309,7 @@ def test_100_000_steps_send_little_and_seldom(monkeypatch):
 def test_an_old_run_is_sent_once_a_minute(monkeypatch):
     now, stills = [0.0], []
     clock = SimpleNamespace(**vars(time) | {"monotonic": lambda: now[0]})
-    for module in ("dashboard", "panel"):
-        monkeypatch.setattr(f"dtrain_nb.notebook.{module}.time", clock)
+    monkeypatch.setattr("dtrain_nb.notebook.dashboard.time", clock)
     dashboard = Dashboard(print, True, lambda key, data, _: stills.append(now[0]), Store())
     for now[0] in [2, *range(3600, 3780)]:
         dashboard.add(0, {"step": now[0], "numbers": {}})

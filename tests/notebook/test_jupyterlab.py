@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import contextmanager
 
 import ipykernel
 import numpy as np
@@ -15,7 +16,7 @@ from playwright.sync_api import expect
 
 from dtrain_nb.notebook.chart import SCALE, WIDTH
 from tests.kernel import eventually
-from tests.notebook.lab import CHROMIUM, PANEL, open_lab
+from tests.notebook.lab import CHROMIUM, PANEL, open_lab, write_empty_notebook
 
 pytestmark = pytest.mark.skipif(
     not CHROMIUM and os.environ.get("CI") != "true", reason="needs chromium on the PATH"
@@ -93,6 +94,30 @@ def expect_one_plot(output):
     return plot
 
 
+def saved_still(lab, index):
+    """The plain form of a cell's dashboard, as the notebook's file has it."""
+    outputs = [output.get("data", {}) for output in lab.save()["cells"][index]["outputs"]]
+    (still,) = [data for data in outputs if "image/png" in data]
+    return {kind: "".join(lines) for kind, lines in still.items()}
+
+
+def pointed_at(lab, output, share):
+    """The text that shows when the pointer is at that `share` of the loss plot's width."""
+    box = eventually(output.locator(".dtrain-values:visible").first.bounding_box)
+    lab.page.mouse.move(box["x"] + share * box["width"], box["y"] + box["height"] / 2)
+    text = """() => {
+        const column = document.querySelector('.dtrain-values i:hover')
+        return column ? getComputedStyle(column, '::after').content : ''}"""
+    return lab.page.evaluate(text)
+
+
+def type_into(output, slider, text):
+    """Set a slider by its readout."""
+    readout = live(output).locator(".widget-slider", has_text=slider).locator(".widget-readout")
+    readout.fill(text)
+    readout.press("Enter")
+
+
 def block_the_kernel(lab):
     """Run an ordinary cell that lasts until the test ends, or until it writes the file `go_on`."""
     wait = "while not os.path.exists('go_on'):\n    time.sleep(0.05)"
@@ -118,8 +143,7 @@ def test_a_background_run_is_watched_and_stopped(lab):
         metrics = %dist_metrics
         print("same curve:", metrics["loss"]["value"] == history["loss"])""")
     expect(checking).to_contain_text("same curve: True")
-    outputs = [output.get("data", {}) for output in lab.save()["cells"][0]["outputs"]]
-    assert {kind for data in outputs for kind in data} == {"text/plain", "text/html", "image/png"}
+    assert set(saved_still(lab, 0)) == {"text/plain", "text/html", "image/png"}
 
 
 @pytest.mark.parametrize("other", ["dist_wait", "ordinary"])
@@ -274,7 +298,7 @@ def test_a_sweep_gives_one_chart_and_a_short_summary(lab):
     expect(output).to_contain_text("Step 8 of 8 · done")
     lab.wait_until_idle()
     expect_one_plot(output)
-    for text in ("first · loss", "second · loss", "step 2: lr 0.02 → 0.005"):
+    for text in ("● first", "● second", "step 2: lr 0.02 → 0.005"):
         expect(output).to_contain_text(text)
     assert len(output.locator(".jp-RenderedText").last.inner_text()) < 300
     runs = lab.run(
@@ -290,7 +314,7 @@ def test_video_plays_and_text_stays_text(lab):
         log(1, samples={"a fade": clip}, answer="<b>$1 or $2</b>")""")
     expect(output).to_contain_text("done after")
     expect(output).to_contain_text("<b>$1 or $2</b>")
-    video = output.locator("img[alt='a fade']")
+    video = output.locator("img[alt='a fade']:visible")
     first = lab.pixels(video).mean()
     eventually(lambda: abs(lab.pixels(video).mean() - first) > 20)
 
@@ -308,6 +332,201 @@ def test_an_ordinary_cell_has_a_dashboard_too(lab):
             log(step, loss=step**-0.5, total_steps=30)""")
     expect(output).to_contain_text("Step 30 of 30 · done")
     expect_one_plot(output)
+
+
+SWEEP = """%%distributed
+rows = [{"x": x} for x in torch.linspace(-5, 5, 64).cos().view(8, 8)]
+
+def draw(trainer):
+    if trainer.step % 2 == 0:
+        log(trainer.step, art={"a ramp": torch.full((3, 8, 8), trainer.step / 10)})
+
+for name, lr in [("<b>slow</b>", 0.02), ("fast", 0.1)]:
+    options = {"eval_data": make_loader(rows, 8), "eval_every": 4, "callbacks": [draw]}
+    trainer = make_trainer(name=name, checkpoint_dir=f"FOLDER/{lr}", **options)
+    trainer.optimizer.param_groups[0]["lr"] = lr
+    trainer.fit(8)"""
+
+
+def test_a_finished_chart_is_read_with_its_controls_and_saved_as_it_is_seen(lab):
+    output = lab.run(SWEEP.replace("FOLDER", "read"))
+    expect(output).to_contain_text("Step 8 of 8 · done")
+    lab.wait_until_idle()
+    expect(output.locator("img[alt*='eval_loss']")).to_have_count(0)  # it is in the plot of loss
+    table = live(output).locator(".dtrain-runs")
+    expect(table).to_contain_text(re.compile(r"Best eval_loss.*lr.*<b>slow</b>.* at step 8.*0\.02"))
+    assert re.search(r"fast: loss \S+ at step 8.*fast: eval_loss", pointed_at(lab, output, 0.99))
+    lab.screenshot("controls", output)
+
+    box, row = live(output).get_by_role("checkbox").first, table.locator("tbody tr").first
+    assert 0 <= box.bounding_box()["y"] - row.bounding_box()["y"] < row.bounding_box()["height"] / 2
+    box.uncheck()
+    eventually(lambda: re.match('"loss', pointed_at(lab, output, 0.99)))
+    type_into(output, "Steps", "3 - 6")
+    eventually(lambda: "at step 6" in pointed_at(lab, output, 0.99))
+    live(output).get_by_role("combobox").select_option("log")
+    type_into(output, "Smoothing", "20%")
+    type_into(output, "Steps", "0 - 8")
+    expect(live(output)).to_contain_text("smoothed, log scale")
+    type_into(output, "Samples at step", "4")
+    expect(live(output).locator("img[alt='a ramp']")).to_have_count(1)
+    assert lab.pixels(live(output).locator("img[alt='a ramp']")).mean() == pytest.approx(102, abs=5)
+    eventually(lambda: saved_still(lab, 0)["text/html"].count('alt="a ramp"') == 1)
+
+
+def test_controls_answer_again_and_again_while_a_foreground_cell_runs(lab):
+    output = lab.run("%%distributed\nmake_trainer().fit(5000)")
+    scale = live(output).get_by_role("combobox")
+    for _ in range(2):
+        scale.select_option("log")
+        expect(live(output)).to_contain_text("log scale")
+        scale.select_option("linear")
+        expect(live(output)).not_to_contain_text("log scale")
+    lab.page.wait_for_function(f"{PANEL}.sessionContext.kernelDisplayStatus == 'busy'")
+    lab.command("notebook:interrupt-kernel")
+    expect(output).to_contain_text("stopped after")
+
+
+def test_runs_from_disk_show_side_by_side_in_a_kernel_with_no_ranks(lab):
+    expect(lab.run(SWEEP.replace("FOLDER", "disk"))).to_contain_text("fast · Step 8 of 8 · done")
+    with another_kernel(lab, "yesterday.ipynb"):
+        output = lab.run("from dtrain_nb import load_runs\nload_runs('disk')")
+        expect(live(output)).to_contain_text(re.compile("2 runs.*<b>slow</b>.*0.02.*fast.*0.1"))
+        expect(live(output).locator("img[alt='a ramp']")).to_have_count(8)
+        lab.screenshot("load_runs", output)
+        live(output).get_by_role("checkbox").last.uncheck()
+        expect(live(output).locator("img[alt='a ramp']")).to_have_count(4)
+        expect(lab.run("import sys\n'torch' in sys.modules")).to_contain_text("False")
+
+
+def test_a_second_fit_and_a_sample_between_steps_show_the_whole_run(lab):
+    expect(lab.run(SWEEP.replace("FOLDER", "twice"))).to_contain_text("fast · Step 8 of 8 · done")
+    again = "trainer.callbacks, trainer.eval_every = [], 9000\ntrainer.fit(5000)"
+    training = lab.run(f"%%distributed --background\n{again}")
+    expect(live(training)).to_contain_text("eval_loss (dashed)")
+    expect(live(training).locator("img[alt='a ramp']")).to_have_count(4)
+    lab.run("%%distributed\nlog(trainer.step, answer='between two steps')")
+    expect(live(training)).to_contain_text("between two steps")
+
+
+def test_large_flat_and_long_named_curves_can_be_told_apart(lab):
+    output = lab.run("""
+        %%distributed
+        prefix = "transformer_blocks.11.attention.to_out.weight/"
+        for step in range(1, 41):
+            values = {f"{prefix}mean": 3.825e7 * step, f"{prefix}max": -1e-12 * step}
+            log(step, loss=2.302585 + 1e-7 * step, **values)""")
+    expect(output).to_contain_text("done after")
+    for title in ("weight/mean 1.53e+09", "weight/max -4e-11"):
+        expect(output.get_by_text(title).locator("visible=true")).to_have_count(1)
+    for plot in output.locator(".dtrain-plot:visible").all():
+        pixels = lab.pixels(plot)
+        assert np.ptp(pixels[:, 1:3]) < 10 < np.ptp(pixels[:, 3:30])  # no label reaches the edge
+
+
+def test_after_a_reload_the_file_holds_what_the_screen_showed(lab):
+    finish = "lambda t: os.path.exists('go_on') and t.stop()"
+    code = f"make_trainer(callbacks=[{finish}]).fit(5000)\nprint('the last', 'words')"
+    training = lab.run(f"%%distributed --background\n{code}")
+    expect(training.locator("img[alt='Curves of loss']")).to_have_count(2)
+    lab.save()
+    lab.page.reload()
+    expect_to_grow(live(training), "Step")
+    (lab.folder / "go_on").touch()
+    expect(live(training)).to_contain_text(re.compile("stopped after.*the last words", re.DOTALL))
+    eventually(lambda: "stopped after" in saved_still(lab, 0)["text/plain"])
+    still = saved_still(lab, 0)
+    assert still["text/plain"].partition(" · ")[0] in live(training).inner_text()
+    assert "the last words" in still["text/html"] and " left<" not in still["text/html"]
+
+
+def test_status_shows_a_cell_that_was_waited_for(lab):
+    lab.run("%%distributed --background\nmake_trainer().fit(3)")
+    lab.run("%dist_wait")
+    status = lab.run("%dist_status")
+    expect(status).to_contain_text("idle")
+    assert "Step 3 of 3 · done" in saved_still(lab, 2)["text/plain"]
+
+
+def test_a_second_stop_interrupts_a_long_step(lab):
+    stall = "lambda t: t.step < 3 or print('stalled', flush=True) or time.sleep(1000)"
+    training = train(lab, f"callbacks=[{stall}]")
+    expect(training).to_contain_text("stalled")
+    button(training, "Stop").click()
+    expect(live(training)).to_contain_text("Press Stop again")
+    button(training, "Stop").click()
+    expect(training).to_contain_text("stopped after")
+    expect(lab.run("%%distributed\nprint(6 * 7)")).to_contain_text("42")
+
+
+@pytest.mark.parametrize("condition", ["between_steps()", "True"])
+def test_a_stopped_loop_is_neither_done_nor_a_failure(lab, condition):
+    training = lab.run(f"""
+        %%distributed --background
+        from dtrain_nb import between_steps
+        step = 0
+        while {condition}:
+            step += 1
+            log(step, loss=1 / step)
+            time.sleep(0.05)""")
+    expect_to_grow(live(training), "Step")
+    button(training, "Stop").click()
+    expect(training).to_contain_text(re.compile(r"(stopped|done|failed) after"))
+    assert "stopped after" in training.inner_text()
+    following = lab.run("%%distributed\nprint(6 * 7)")
+    expect(following).to_contain_text(re.compile("42|failed"))
+    assert "failed" not in following.inner_text()
+
+
+def test_a_nan_in_evaluation_names_its_sample(lab):
+    output = lab.run("""
+        %%distributed
+        rows = [{"x": torch.full((8,), torch.nan if i == 5 else 1.0)} for i in range(8)]
+        make_trainer(eval_data=make_loader(rows, 8)).fit(1)""")
+    expect(output).to_contain_text(re.compile(r"(done|failed) after"))
+    lab.wait_until_idle()
+    assert re.search(r"[Ss]amples? \[?5", output.inner_text())
+
+
+@contextmanager
+def another_kernel(lab, name):
+    """An empty notebook in front, with a kernel of its own."""
+    lab.save()
+    write_empty_notebook(lab.folder / name)
+    try:
+        lab.reopen(name)
+        lab.wait_until_idle()
+        yield
+    finally:
+        lab.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
+        lab.reopen("run.ipynb")
+        lab.wait_until_idle()
+
+
+DRAW_A_PANEL = """
+from dtrain_nb.notebook.screen import CellScreen
+event = {"step": 15, "total_steps": 300, "numbers": {"loss": 1.0, "step_time": 0.3}}
+CellScreen(background=True).tick([(0, "metrics", event)])
+import os
+os.getpid()"""
+
+
+@pytest.mark.parametrize("how", ["restart", "kill"])
+def test_a_panel_that_loses_its_kernel_drops_its_time_left_and_its_buttons(lab, how):
+    with another_kernel(lab, f"{how}.ipynb"):
+        output = lab.run(DRAW_A_PANEL)
+        expect(button(output, "Stop")).to_be_visible()
+        expect(output).to_contain_text(" left", use_inner_text=True)
+        lab.wait_until_idle()
+        if how == "restart":
+            lab.page.evaluate(f"{PANEL}.sessionContext.restartKernel()")
+        else:
+            os.kill(int(output.locator(".jp-OutputArea-executeResult pre").inner_text()), 9)
+            lab.page.locator(".jp-Dialog").get_by_role("button").last.click()
+        expect(output).to_contain_text("has lost its kernel", use_inner_text=True)
+        lab.screenshot(f"lost_{how}", output)
+        assert not re.search(" left|Stop|Save|Smoothing", output.inner_text())
+        expect_one_plot(output)
 
 
 def expect_dark_and_narrow(lab, output, name):

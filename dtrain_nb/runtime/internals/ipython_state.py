@@ -122,10 +122,11 @@ _CONTROL = "jupyter.widget.control"  # the comm on which a new page asks for all
 
 
 class WidgetMessages:
-    """Answers clicks on the comms in `buttons` at once, and tells `on_new_page` of new pages."""
+    """Answers `buttons` and `controls` at once, and tells `on_new_page` of new pages."""
 
     def __init__(self, kernel: Any) -> None:
         self.buttons: set[str] = set()
+        self.controls: dict[str, Callable[[dict[str, Any]], None]] = {}  # each gets its new state
         self.on_new_page: set[Callable[[str], None]] = set()  # gets the page's session id
         self.needs_polling = not getattr(kernel, "shell_channel_thread", None)
         self._kernel = kernel
@@ -161,7 +162,21 @@ class WidgetMessages:
             self._control = message["content"]["comm_id"]
             for notify in tuple(self.on_new_page):
                 notify(message["header"]["session"])
+        elif message["content"]["data"].get("method") == "update":
+            return self._update_control(message)
         return self._kernel.shell_handlers[message["msg_type"]](self._stream, identities, message)
+
+    def _is_busy(self) -> bool:
+        return bool(self._kernel.shell.builtin_trap._nested_level)  # entered around each cell
+
+    def _update_control(self, message: dict[str, Any]) -> None:
+        set_state = self.controls.get(message["content"]["comm_id"])
+        if set_state:
+            set_state(message["content"]["data"]["state"])
+        # A control sends nothing more until it hears "idle", which the page takes for the kernel.
+        self._kernel._publish_status("idle", "shell", message)
+        if self._is_busy():
+            self._kernel._publish_status("busy", "shell", message)
 
     def _is_urgent(self, message: dict[str, Any]) -> bool:
         if message["msg_type"] not in ("comm_open", "comm_msg"):
@@ -169,6 +184,8 @@ class WidgetMessages:
         content = self._kernel.session.unpack(message["content"])
         if message["msg_type"] == "comm_open":
             return bool(content["target_name"] == _CONTROL)
+        if content["comm_id"] in self.controls:
+            return content["data"]["method"] == "update" and self._is_busy()
         # A slow page asks each widget for its state, and needs the kernel's own reply.
         is_click = content["comm_id"] in self.buttons and content["data"]["method"] == "custom"
         return bool(is_click or content["comm_id"] == self._control)
