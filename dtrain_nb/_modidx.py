@@ -3532,6 +3532,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'dtrain_nb/notebook/panel.py'),
                                           'dtrain_nb.notebook.panel._item_html': ( 'api/notebook/panel.html#_item_html',
                                                                                    'dtrain_nb/notebook/panel.py'),
+                                          'dtrain_nb.notebook.panel._items_html': ( 'api/notebook/panel.html#_items_html',
+                                                                                    'dtrain_nb/notebook/panel.py'),
                                           'dtrain_nb.notebook.panel._rank_cells': ( 'api/notebook/panel.html#_rank_cells',
                                                                                     'dtrain_nb/notebook/panel.py'),
                                           'dtrain_nb.notebook.panel._row_html': ( 'api/notebook/panel.html#_row_html',

@@ -305,6 +305,7 @@ class Chart:
         self.marks: list[tuple[str, str, str]] = []  # a colour, a number and a text
         self.lines: dict[str, list[Line]] = {}
         self._latest: dict[str, dict[str, float]] = {}  # for each plot, of the run on top
+        self._top_colours: dict[str, str] = {}
         # The cell's own run is last, and so on top.
         shown = sorted(self._shown, key=lambda run: run.name == progress.run)
         marks = {run.name: self._add_marks(runs[run.name], run.colour) for run in shown}
@@ -331,6 +332,7 @@ class Chart:
         curves = {name: run.curves[name] for name in names if run.curves.get(name)}
         if curves:
             self._latest[plot] = {name: curve.values[-1] for name, curve in curves.items()}
+            self._top_colours[plot] = listed.colour
         for name, curve in curves.items():
             steps, values = _within(curve.steps, curve.values, self._view)
             parts = [_within(*part, self._view) for part in curve.abandoned]
@@ -356,7 +358,8 @@ class Chart:
         tiles = []
         for name, drawing in self.drawings.items():
             notes = f'<span style="{FAINT}">{", ".join(drawing.notes)}</span>'
-            title = f"<div><b>{escape(self._title(name))}</b> {notes}</div>"
+            colour = self._top_colours[name] if len(self._shown) > 1 else "inherit"
+            title = f'<div><b style="color:{colour}">{escape(self._title(name))}</b> {notes}</div>'
             look = f"display:inline-block;vertical-align:bottom;width:100%;max-width:{WIDTH}px"
             plot = plot_html(name, self.lines[name], drawing)
             tiles.append(f'<div style="{look};margin-top:6px">{title}{plot}</div>')

@@ -27,7 +27,7 @@ from ..runtime.tables import Cell, html_table
 
 # %% ../../nbs/api/notebook/panel.ipynb #cc2296cd
 STORE = Store()
-SMOOTHINGS = {"off": 0.0, "auto": None, "2%": 0.02, "5%": 0.05, "10%": 0.1, "20%": 0.2}
+SMOOTHINGS = {"auto": None, "off": 0.0, "2%": 0.02, "5%": 0.05, "10%": 0.1, "20%": 0.2}
 SCALES = ("auto", "linear", "log")
 
 
@@ -249,14 +249,19 @@ def _item_html(item: Item, label: str, large: bool) -> str:
     return image_html(item, label, f"{size};margin-right:4px")
 
 
+def _items_html(items: list[Item], label: str, large: bool) -> str:
+    # Ranks that log the same image each have a file of it.
+    return "".join(dict.fromkeys(_item_html(item, label, large) for item in items))
+
+
 def _row_html(name: str, caption: str | None, by_step: dict[int, list[Item]], picked: bool) -> str:
     if caption is None:
         ((step, images),) = by_step.items()
-        tags = "".join(_item_html(image, name, len(images) <= 4) for image in images)
+        tags = _items_html(images, name, len(images) <= 4)
         return f"<div>{escape(name)} at step {step:,}</div><div>{tags}</div>"
     cells = []
     for step, items in by_step.items():
-        shown = "".join(_item_html(item, caption or name, picked) for item in items)
+        shown = _items_html(items, caption or name, picked)
         label = f'<div style="{FAINT}">step {step:,}</div>'
         if isinstance(items[0], str):
             cells.append(f'<div style="margin-bottom:4px">{label}{shown}</div>')

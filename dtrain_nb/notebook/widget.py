@@ -40,6 +40,7 @@ _STYLE = (
     "This panel has lost its kernel, and shows the last state that it got.</div>"
     f"<style>.dtrain-dead{{display:none}}{_DEAD} .dtrain-dead{{display:block}}"
     f"{_DEAD} .{NEEDS_KERNEL}{{display:none!important}}"
+    f"{_DEAD}::before,{_DEAD} .jupyter-widgets::before{{display:none}}"  # an icon on each part
     ".dtrain-live .dtrain-runs table{border-collapse:collapse;margin:0!important}"
     ".dtrain-live .dtrain-zoom .widget-readout{width:auto;min-width:110px;max-width:none}"
     ".dtrain-live .widget-html-content{min-width:0}</style>"
@@ -81,8 +82,8 @@ class Controls:
             value=(0, 1), max=1, description="Steps", continuous_update=False, **look(420)
         )
         self.zoom.add_class("dtrain-zoom")
-        self.smoothing = widgets.SelectionSlider(
-            options=list(SMOOTHINGS), value="auto", description="Smoothing", **look(260)
+        self.smoothing = widgets.Dropdown(
+            options=list(SMOOTHINGS), description="Smoothing", **look(165)
         )
         self.scale = widgets.Dropdown(options=SCALES, description="Scale", **look(130))
         self.sample = widgets.SelectionSlider(

@@ -111,9 +111,12 @@ def pointed_at(lab, output, share):
     return lab.page.evaluate(text)
 
 
-def type_into(output, slider, text):
-    """Set a slider by its readout."""
-    readout = live(output).locator(".widget-slider", has_text=slider).locator(".widget-readout")
+def menu(output, name):
+    return live(output).locator(".widget-dropdown", has_text=name).locator("select")
+
+
+def zoom(output, text):
+    readout = live(output).locator(".dtrain-zoom .widget-readout")
     readout.fill(text)
     readout.press("Enter")
 
@@ -362,21 +365,24 @@ def test_a_finished_chart_is_read_with_its_controls_and_saved_as_it_is_seen(lab)
     assert 0 <= box.bounding_box()["y"] - row.bounding_box()["y"] < row.bounding_box()["height"] / 2
     box.uncheck()
     eventually(lambda: re.match('"loss', pointed_at(lab, output, 0.99)))
-    type_into(output, "Steps", "3 - 6")
+    zoom(output, "3 - 6")
     eventually(lambda: "at step 6" in pointed_at(lab, output, 0.99))
-    live(output).get_by_role("combobox").select_option("log")
-    type_into(output, "Smoothing", "20%")
-    type_into(output, "Steps", "0 - 8")
+    menu(output, "Scale").select_option("log")
+    menu(output, "Smoothing").select_option("20%")
+    zoom(output, "0 - 8")
     expect(live(output)).to_contain_text("smoothed, log scale")
-    type_into(output, "Samples at step", "4")
-    expect(live(output).locator("img[alt='a ramp']")).to_have_count(1)
+    slider = live(output).locator(".widget-slider", has_text="Samples at step")
+    for step in (8, 6, 4):
+        slider.locator(".noUi-handle, .ui-slider-handle").press("ArrowLeft")
+        expect(slider.locator(".widget-readout")).to_have_text(str(step))
+    expect(live(output).locator("img[alt='a ramp'] + div")).to_have_text(["step 4"])
     assert lab.pixels(live(output).locator("img[alt='a ramp']")).mean() == pytest.approx(102, abs=5)
     eventually(lambda: saved_still(lab, 0)["text/html"].count('alt="a ramp"') == 1)
 
 
 def test_controls_answer_again_and_again_while_a_foreground_cell_runs(lab):
     output = lab.run("%%distributed\nmake_trainer().fit(5000)")
-    scale = live(output).get_by_role("combobox")
+    scale = menu(output, "Scale")
     for _ in range(2):
         scale.select_option("log")
         expect(live(output)).to_contain_text("log scale")
@@ -400,11 +406,16 @@ def test_runs_from_disk_show_side_by_side_in_a_kernel_with_no_ranks(lab):
 
 
 def test_a_second_fit_and_a_sample_between_steps_show_the_whole_run(lab):
-    expect(lab.run(SWEEP.replace("FOLDER", "twice"))).to_contain_text("fast · Step 8 of 8 · done")
-    again = "trainer.callbacks, trainer.eval_every = [], 9000\ntrainer.fit(5000)"
-    training = lab.run(f"%%distributed --background\n{again}")
+    first = lab.run("""
+        %%distributed
+        rows = [{"x": torch.ones(8)}] * 8
+        trainer = make_trainer(eval_data=make_loader(rows, 8))
+        trainer.fit(2)
+        log(2, art={"a grey": torch.full((3, 8, 8), 0.5)})""")
+    expect(first).to_contain_text("done after")
+    training = lab.run("%%distributed --background\ntrainer.fit(5000)")
     expect(live(training)).to_contain_text("eval_loss (dashed)")
-    expect(live(training).locator("img[alt='a ramp']")).to_have_count(4)
+    expect(live(training).locator("img[alt='a grey']")).to_have_count(1)
     lab.run("%%distributed\nlog(trainer.step, answer='between two steps')")
     expect(live(training)).to_contain_text("between two steps")
 
