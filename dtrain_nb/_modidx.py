@@ -2449,6 +2449,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'dtrain_nb/metrics/logger.py'),
                                           'dtrain_nb.metrics.logger._Logger.deliver': ( 'api/metrics/logger.html#_logger.deliver',
                                                                                         'dtrain_nb/metrics/logger.py'),
+                                          'dtrain_nb.metrics.logger._Logger.end_cell': ( 'api/metrics/logger.html#_logger.end_cell',
+                                                                                         'dtrain_nb/metrics/logger.py'),
                                           'dtrain_nb.metrics.logger._Logger.flush': ( 'api/metrics/logger.html#_logger.flush',
                                                                                       'dtrain_nb/metrics/logger.py'),
                                           'dtrain_nb.metrics.logger._Logger.publish': ( 'api/metrics/logger.html#_logger.publish',

@@ -101,7 +101,7 @@ Cut = tuple[float, str | None, int]  # when a run went back, its name, and the f
 
 
 def _read_rank(
-    path: Path, rank: int, first_cuts: list[Cut], samples_only: bool
+    path: Path, rank: int, first_cuts: list[Cut], for_resume: bool
 ) -> tuple[dict[str | None, Run], list[Cut]]:
     """The runs in one rank's file, and their cuts. `first_cuts` are those of rank 0."""
     store = Store(all_samples=True)
@@ -118,14 +118,15 @@ def _read_rank(
                 store.runs[name].go_back((None, rank), step, whole_step=True)
                 store.runs[name].gallery.cut(step)
 
-    for when, event in _read_lines(path, samples_only):
+    for when, event in _read_lines(path, samples_only=for_resume and rank > 0):
         follow_first_rank(when)
         step = store.add(rank, event)
         if step is not None:
             cuts.append((when, event["run"], step))
             made[event["run"], step] += 1
     follow_first_rank(float("inf"))
-    store.settle()
+    if not for_resume:  # which marks a restart itself, once it has gone on
+        store.settle()
     return store.runs, cuts
 
 # %% ../../nbs/api/metrics/history.ipynb #7350f586
@@ -159,17 +160,17 @@ def metrics_files(folder: Path) -> dict[int, Path]:
 
 def read_runs(
     files: Mapping[int, Path],  # From `metrics_files`
-    means: bool = True,  # Or rank 0's curves, which is quicker
+    for_resume: bool = False,  # Takes only samples from the other ranks, which is quicker
 ) -> dict[str | None, Run]:
     """The runs in `files`, by name."""
     by_name: dict[str | None, list[Run]] = {}
     first_cuts: list[Cut] = []
     for rank, path in files.items():
-        runs, cuts = _read_rank(path, rank, first_cuts, samples_only=rank > 0 and not means)
+        runs, cuts = _read_rank(path, rank, first_cuts, for_resume)
         if rank == 0:
             first_cuts = cuts
         for name, run in runs.items():
-            if rank > 0 and not means:
+            if rank > 0 and for_resume:
                 run.curves = {}
             by_name.setdefault(name, []).append(run)
     return {name: _join(runs) for name, runs in by_name.items()}

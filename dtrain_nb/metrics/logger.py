@@ -156,11 +156,18 @@ class _Logger:
             self.clock = None
             self.next_report = 0.0
 
+    def end_cell(self) -> None:
+        with self.lock:
+            self.flush()
+            if self.restart:  # the cell logged no loss, and a later one has no part in the restart
+                self.restart = None
+                self.store.settle()
+
     def abandon(self) -> None:
         """Drop what is still on the device: after an aborted collective it may be garbage."""
         with self.lock:
             self.waiting.clear()
-            self.flush()
+            self.end_cell()
 
     def close(self) -> None:
         with self.lock:
@@ -180,7 +187,7 @@ def _attempt(action: Callable[..., None], *args: Any) -> bool:
 
 _logger = _Logger()
 atexit.register(_logger.close)
-events.after_cell.add(_logger.flush)
+events.after_cell.add(_logger.end_cell)
 events.after_recovery.add(_logger.abandon)
 events.before_exit.add(_logger.close)
 
@@ -324,10 +331,13 @@ def run_state() -> dict[str, Any]:
 # %% ../../nbs/api/metrics/logger.ipynb #7289e541
 def _past_on_disk(name: str | None, past: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """What the files add to the `past` of the run `name`, and whether they have all its curves."""
-    folders = [sink.path.parent for sink in _logger.sinks if isinstance(sink, JsonlFile)]
     runs: dict[str | None, Run] = {}
-    for folder in folders:
-        _attempt(lambda path: runs.update(read_runs(metrics_files(path), means=False)), folder)
+    for sink in _logger.sinks:
+        if isinstance(sink, JsonlFile):
+            try:
+                runs = read_runs(metrics_files(sink.path.parent), for_resume=True)
+            except (ConfigError, OSError) as error:
+                warnings.warn(f"The run resumes without its samples: {error}", stacklevel=2)
     run = runs.get(name, Run())
     step = _logger.loss_step + 1
     run.go_back(0, step, whole_step=True, restarted=_logger.restart is not None)

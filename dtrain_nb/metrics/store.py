@@ -126,16 +126,20 @@ class Store:
         if rank in progress.restarted_ranks or not progress.restarted_ranks:
             progress.restarted_ranks = set()
             progress.restarts.append(text)
-            progress.ranks.clear()  # there may be fewer now
+            # There may be fewer ranks now. The first one's step stays in the headline meanwhile.
+            progress.ranks = dict(sorted(progress.ranks.items())[:1])
             for run in self.runs.values():
                 run.settle()
         progress.restarted_ranks.add(rank)
 
     def _mark_restarts(self, progress: Progress, step: int | None) -> None:
-        if step is not None:
-            for text in progress.restarts:
-                self.run(progress.run).mark(step, text, is_restart=True)
-            progress.restarts = []
+        if step is None:
+            return
+        for text in progress.restarts:
+            run = self.run(progress.run)
+            earlier = sum(at == step and said.startswith(text) for at, said in run.restarts)
+            run.mark(step, f"{text} ({earlier + 1})" if earlier else text, is_restart=True)
+        progress.restarts = []
 
     def settle(self, cell: Hashable = None) -> None:
         """Note that `cell` has ended, so no more of its events will come."""

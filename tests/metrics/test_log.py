@@ -19,15 +19,6 @@ from dtrain_nb.runtime import events
 from dtrain_nb.runtime.environment import loopback_interface
 
 
-@pytest.fixture(autouse=True)
-def fresh_logger(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logger, "_logger", logger._Logger())
-    yield
-    logger._logger.close()
-    events.set_carrier(None)
-
-
 @pytest.fixture
 def watched():
     seen = []

@@ -189,7 +189,7 @@ def test_after_any_restarts_the_curves_are_an_undisturbed_runs(loop):
 
     def events(rank, restart, start, last):
         if restart:
-            yield {"restart": f"restart {restart}"}
+            yield {"restart": "restart"}
         if loop == "trainer":
             yield {"start": start}
         for step in range(start + 1, last + 1):
@@ -206,7 +206,8 @@ def test_after_any_restarts_the_curves_are_an_undisturbed_runs(loop):
                 rank = chance.choice(waiting)
                 store.add(rank, queues[rank].pop(0))
             if restart:
-                marks.append((start, f"restart {restart}"))
+                count = 1 + sum(step == start for step, _ in marks)
+                marks.append((start, "restart" if count == 1 else f"restart ({count})"))
             start = chance.randint(0, min(lasts))
         assert values(store, name) == {step: 4 * step + 0.5 for step in range(1, 21)}
         assert values(store, "fid") == dict.fromkeys(range(2, 21, 2), 1.5)
