@@ -6,6 +6,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
+LAB_EXTENSION = "share/jupyter/labextensions/dtrain_nb"  # where JupyterLab looks for one
+
 
 class BuildWithQuickstart(build_py):
     """Ships the quickstart inside the package, for `dtrain demo`."""
@@ -29,6 +31,10 @@ setup(
     packages=find_packages(include=["dtrain_nb", "dtrain_nb.*"]),
     cmdclass={"build_py": BuildWithQuickstart},
     package_data={"dtrain_nb": ["py.typed"]},
+    data_files=[
+        (LAB_EXTENSION, ["labextension/package.json"]),
+        (f"{LAB_EXTENSION}/static", ["labextension/static/remoteEntry.js"]),
+    ],
     entry_points={
         "console_scripts": project["console_scripts"].split(),
         "nbdev": ["dtrain_nb=dtrain_nb._modidx:d"],

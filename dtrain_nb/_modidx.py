@@ -2417,6 +2417,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'dtrain_nb/metrics/gallery.py')},
             'dtrain_nb.metrics.history': { 'dtrain_nb.metrics.history._events': ( 'api/metrics/history.html#_events',
                                                                                   'dtrain_nb/metrics/history.py'),
+                                           'dtrain_nb.metrics.history._is_torn': ( 'api/metrics/history.html#_is_torn',
+                                                                                   'dtrain_nb/metrics/history.py'),
                                            'dtrain_nb.metrics.history._item': ( 'api/metrics/history.html#_item',
                                                                                 'dtrain_nb/metrics/history.py'),
                                            'dtrain_nb.metrics.history._join': ( 'api/metrics/history.html#_join',

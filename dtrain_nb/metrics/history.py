@@ -72,6 +72,13 @@ def _take_time(line: dict[str, Any]) -> float | None:
     return line.pop("time") if isinstance(value, float | int) and value > 1e9 else None
 
 
+def _is_torn(text: str, error: json.JSONDecodeError) -> bool:
+    """Whether `text` is the start of a line, and not a whole one with a mistake."""
+    if not _LINE_START.startswith(text[: len(_LINE_START)]) or error.msg == "Extra data":
+        return False
+    return error.msg.startswith("Unterminated string") or "}" not in text[error.pos :]
+
+
 def _read_lines(path: Path, samples_only: bool = False) -> Iterator[tuple[float, Event]]:
     """The time and the events of each line."""
     folder, when = path.parent, 0.0
@@ -86,8 +93,7 @@ def _read_lines(path: Path, samples_only: bool = False) -> Iterator[tuple[float,
                 when = _take_time(line) or when
                 events = _events(line, folder)
             except (ValueError, TypeError, KeyError, AttributeError) as error:
-                is_torn = _LINE_START.startswith(text[: len(_LINE_START)])
-                if is_torn and isinstance(error, json.JSONDecodeError):
+                if isinstance(error, json.JSONDecodeError) and _is_torn(text, error):
                     continue
                 raise ConfigError(
                     f"Line {number} of {path} is not what log writes: {text[:80]!r}. Each line is "

@@ -260,10 +260,12 @@ def test_runs_of_one_name_are_told_apart_by_their_folders():
         ([["a", "b"]], r"Unpack a list with \*"),
         (["s3://bucket/run"], "is a URL"),
         (["table.csv"], r"Line 1 of .*table\.csv"),
+        (["edited.jsonl"], "Line 2 of"),
     ],
 )
 def test_bad_input_is_named(folders, message):
     Path("table.csv").write_text("step,loss\n1,0.5\n")
+    Path("edited.jsonl").write_text('{"step": 1, "loss": 1.0}\n{"step": 2, "loss": 0.5,}\n')
     with pytest.raises(ConfigError, match=message):
         load_runs(*folders)
 
