@@ -11,10 +11,11 @@ from collections import defaultdict
 
 import numpy as np
 from matplotlib.figure import Figure
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.report import Row, report
-from dtrain_nb import log, log_to
+from dtrain_nb import load_runs, log, log_to
 from dtrain_nb.metrics.store import Store
 from dtrain_nb.notebook.dashboard import Dashboard
 from dtrain_nb.runtime import events
@@ -64,7 +65,7 @@ def drawing_row():
             dashboard.add(rank, {"step": step, "numbers": dict.fromkeys(NAMES, value)})
 
     def peer():
-        figure = Figure((9, 1.9), dpi=150)
+        figure = Figure((13.2, 2.2), dpi=160)
         for axes in figure.subplots(1, len(NAMES)):
             axes.plot(values.mean(0))
         figure.savefig(io.BytesIO(), format="png")
@@ -72,6 +73,25 @@ def drawing_row():
     times = [milliseconds(action, 5) for action in (dashboard._content.draw, peer)]
     what = f"Redraw three curves of {STEPS:,} steps from {RANKS} ranks"
     return Row(what, *times, "a new matplotlib figure of every point", "ms")
+
+
+def loading_row():
+    with tempfile.TemporaryDirectory() as folder:
+        log_to(folder)
+        for step in range(STEPS):
+            log(step, **dict.fromkeys(NAMES, 1 / (step + 1)))
+        log_to(None)
+        with SummaryWriter(folder) as writer:
+            for step in range(STEPS):
+                for name in NAMES:
+                    writer.add_scalar(name, 1 / (step + 1), step)
+        actions = (
+            lambda: load_runs(folder),
+            lambda: EventAccumulator(folder, {"scalars": 0}).Reload(),
+        )
+        times = [milliseconds(action, 1) / 1000 for action in actions]
+    what = f"Load three curves of {STEPS:,} steps from one rank's file"
+    return Row(what, *times, "TensorBoard's EventAccumulator", "s")
 
 
 def megabytes_kept(add):
@@ -99,8 +119,9 @@ def memory_row():
 
 if __name__ == "__main__":
     method = (
-        "Medians in one process. log writes its JSON Lines file and pickles each event as for the "
-        "kernel. Both redraws end in PNGs of about the same size; ours has averaged the ranks "
-        "as their values came. Memory is what tracemalloc still counts after the last step."
+        "Medians in one process, and one try for loading. log writes its JSON Lines file and "
+        "pickles each event as for the kernel. Both redraws end in PNGs of about the same size; "
+        "ours has averaged the ranks as their values came. Memory is what tracemalloc still "
+        "counts after the last step."
     )
-    report("dashboard", [logging_row(), drawing_row(), memory_row()], method)
+    report("dashboard", [logging_row(), drawing_row(), loading_row(), memory_row()], method)

@@ -99,17 +99,18 @@ class Gallery:
     def add(self, rank: int, event: Mapping[str, Any]) -> None:
         """Keep the samples of one `log` call."""
         for name, images in event.get("pictures", {}).items():
-            self._keep(name, None, event["step"], rank, images)
+            self.keep(name, None, event["step"], rank, images)
         for name, samples in event.get("samples", {}).items():
             for caption, sample in samples.items():
-                self._keep(name, caption, event["step"], rank, [sample])
+                self.keep(name, caption, event["step"], rank, [sample])
         self._shrink()
 
     def fill(self, other: "Gallery") -> None:
-        """Add the samples of `other` that this one lacks."""
+        """Add the steps of `other` that the rows lack."""
+        known = {(name, caption, step) for name, caption, step, _, _ in self}
         for name, caption, step, rank, items in other:
-            if rank not in self.rows.get((name, caption), {}).get(step, {}):
-                self._keep(name, caption, step, rank, items)
+            if (name, caption, step) not in known:
+                self.keep(name, caption, step, rank, items)
         self._shrink()
 
     def __iter__(self) -> Iterator[tuple[str, str | None, int, int, list[Item]]]:
@@ -118,7 +119,8 @@ class Gallery:
                 for rank, items in sorted(row[step].items()):
                     yield name, caption, step, rank, items
 
-    def _keep(self, name: str, caption: str | None, step: int, rank: int, new: list[Item]) -> None:
+    def keep(self, name: str, caption: str | None, step: int, rank: int, new: list[Item]) -> None:
+        """Set one rank's samples for a step."""
         row = self.rows.setdefault((name, caption), {})
         row.setdefault(step, {})[rank] = new
         if not self._bounded:

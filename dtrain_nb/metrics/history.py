@@ -153,7 +153,8 @@ def _join(runs: list[Run]) -> Run:
     for name in dict.fromkeys(name for run in runs for name in run.curves):
         first.curves[name] = _mean([run.curves[name] for run in runs if name in run.curves])
     for other in others:
-        first.gallery.fill(other.gallery)
+        for sample in other.gallery:
+            first.gallery.keep(*sample)
     first.settle()
     return first
 

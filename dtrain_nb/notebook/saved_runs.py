@@ -79,8 +79,6 @@ class SavedRuns(dict[str, SavedRun]):
 
 # %% ../../nbs/api/notebook/saved_runs.ipynb #f168c524
 def _find_files(path: Path) -> dict[Path, dict[int, Path]]:
-    if path.is_file():
-        return {path.parent: {0: path}}
     folders = [path, *sorted(child for child in path.iterdir() if child.is_dir())]
     found = {folder: metrics_files(folder) for folder in folders if os.access(folder, os.R_OK)}
     if not any(found.values()):

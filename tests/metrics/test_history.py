@@ -246,7 +246,7 @@ def test_runs_of_one_name_are_told_apart_by_their_folders():
     for folder in ("monday/run", "tuesday/run"):
         log_to(folder)
         log(1, loss=1.0)
-    runs = load_runs("monday", "tuesday/run", "monday/run/metrics.jsonl")
+    runs = load_runs("monday", "tuesday/run", "monday/run")
     assert list(runs) == ["unnamed in monday/run", "unnamed in tuesday/run"]
     assert "unnamed in monday/run" in repr(runs)
 
@@ -259,13 +259,16 @@ def test_runs_of_one_name_are_told_apart_by_their_folders():
         (["."], r"no metrics\.jsonl in"),
         ([["a", "b"]], r"Unpack a list with \*"),
         (["s3://bucket/run"], "is a URL"),
-        (["table.csv"], r"Line 1 of .*table\.csv"),
-        (["edited.jsonl"], "Line 2 of"),
+        (["a/table/metrics.jsonl"], "Not a directory"),
+        (["a/table"], r"Line 1 of .*table/metrics\.jsonl"),
+        (["a/edited"], "Line 2 of"),
     ],
 )
 def test_bad_input_is_named(folders, message):
-    Path("table.csv").write_text("step,loss\n1,0.5\n")
-    Path("edited.jsonl").write_text('{"step": 1, "loss": 1.0}\n{"step": 2, "loss": 0.5,}\n')
+    texts = {"table": "step,loss\n1,0.5\n", "edited": '{"step": 1}\n{"step": 2, "loss": 0.5,}\n'}
+    for name, text in texts.items():
+        Path("a", name).mkdir(parents=True)
+        Path("a", name, "metrics.jsonl").write_text(text)
     with pytest.raises(ConfigError, match=message):
         load_runs(*folders)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.kernel import eventually
 from tests.notebook.lab import open_lab
 
 IMAGE = Path(__file__).parents[2] / "nbs/images/dashboard.png"
@@ -15,7 +16,8 @@ from dtrain_nb import FSDPConfig, Trainer, fsdp_wrapper, log, make_loader
 
 digits = load_digits()
 images = torch.tensor(digits.data, dtype=torch.float32) / 8 - 1
-rows = [{"x": x, "digit": d} for x, d in zip(images, torch.tensor(digits.target))][:1792]
+rows = [{"x": x, "digit": d} for x, d in zip(images, torch.tensor(digits.target))]
+rows, held_out = rows[:1536], rows[1536:1792]
 
 def denoise(model, x, t, digit):
     return model(torch.cat([x, 4 * t, 4 * nn.functional.one_hot(digit, 10)], 1))
@@ -39,7 +41,8 @@ def make_trainer(name, lr, callbacks=()):
     layers = nn.Linear(75, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 64)
     model = fsdp_wrapper(nn.Sequential(*layers), FSDPConfig(mixed_precision_dtype=None))
     optimizer, data = torch.optim.AdamW(model.parameters(), lr), make_loader(rows, 128)
-    return Trainer(model, optimizer, loss_fn, data, name=name, callbacks=callbacks)
+    options = {"eval_data": make_loader(held_out, 128), "eval_every": 25, "callbacks": callbacks}
+    return Trainer(model, optimizer, loss_fn, data, name=name, **options)
 
 make_trainer("slow", 3e-4).fit(250)
 print("ready")"""
@@ -56,7 +59,7 @@ if __name__ == "__main__":
         open_lab(Path(folder), device_scale_factor=1.6) as lab,
     ):
         lab.command("application:toggle-left-area")
-        lab.page.set_viewport_size({"width": 1130, "height": 1200})
+        lab.page.set_viewport_size({"width": 1130, "height": 1500})
         lab.run("%load_ext dtrain_nb\n%dist_init -n 2 --device cpu")
         expect(lab.run(SETUP)).to_contain_text("ready", timeout=LONG)
         lab.clear()
@@ -66,5 +69,7 @@ if __name__ == "__main__":
         expect(panel).to_contain_text("step 200", timeout=LONG)
         plot = panel.locator("img").first
         expect(plot).not_to_have_attribute("src", plot.get_attribute("src"), timeout=LONG)
+        box = eventually(panel.locator(".dtrain-values").first.bounding_box)
+        lab.page.mouse.move(box["x"] + 0.4 * box["width"], box["y"] + box["height"] / 2)
         box = lab.page.locator(".jp-CodeCell").first.bounding_box()
         lab.page.screenshot(path=IMAGE, clip=box | {"height": box["height"] - 4})
