@@ -25,7 +25,7 @@ _PICTURE = re.compile(r"pictures/(run-[\w.~%-]*/)?[\w.~%-]*-\d{8,}(\.rank\d+)?-\
 Event = dict[str, Any]
 
 
-def _item(text: Any, folder: Path) -> Item:
+def _item(text: str, folder: Path) -> Item:
     return folder / text if _PICTURE.fullmatch(text) else text
 
 

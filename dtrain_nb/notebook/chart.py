@@ -131,7 +131,7 @@ class Plot:
         self._axes = axes = figure.add_axes((0, 0, 1, 1), facecolor="none")
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.spines["bottom"].set_color(GREY)
-        font = {"labelsize": 8, "labelfontfamily": "DejaVu Sans"}  # whose width we know
+        font: Any = {"labelsize": 8, "labelfontfamily": "DejaVu Sans"}  # whose width we know
         axes.tick_params(colors=GREY, left=False, length=2, pad=3.5, **font)
         axes.grid(False)
         axes.grid(axis="y", color=GREY, alpha=0.25, linewidth=0.5)

@@ -236,10 +236,11 @@ def _cached_thumbnail(path: Path, modified: int) -> bytes:
 
 def _item_html(item: Item, label: str, large: bool) -> str:
     if isinstance(item, Path):
+        path = item
         try:
-            item = _cached_thumbnail(item, item.stat().st_mtime_ns)
+            item = _cached_thumbnail(path, path.stat().st_mtime_ns)
         except (OSError, EOFError):
-            item = f"Can't read {item}"
+            item = f"Can't read {path}"
     if isinstance(item, str):
         return f'<div style="white-space:pre-wrap">{escape(shorten(item))}</div>'
     if item.startswith(b"\x89PNG"):
