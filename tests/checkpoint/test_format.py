@@ -89,6 +89,6 @@ def test_this_release_writes_what_the_guide_describes(pools, tmp_path):
         assert whole.equal(WEIGHT)
         manifests.append(manifest)
     old, new = manifests
-    assert old.keys() == new.keys() and old["tensors"] == new["tensors"]
+    assert new.keys() == {*old, "rolling", "branches"} and old["tensors"] == new["tensors"]
     assert new["entries"]["model"].pop("samples")  # an optional field that the fixture lacks
     assert all(old["entries"][name] == new["entries"][name] for name in ("model", "extra"))

@@ -19,7 +19,7 @@ from dtrain_nb.checkpoint.storage import download, upload
 from dtrain_nb.checkpoint.storage.catalog import RemoteCopy, read_catalog, remote_name
 from dtrain_nb.checkpoint.storage.remote import Remote
 from dtrain_nb.runtime import events
-from dtrain_nb.runtime.world import current_world
+from dtrain_nb.runtime.world import World, current_world
 from dtrain_nb.training import saving
 from tests.checkpoint.s3 import Store
 from tests.checkpoint.s3_client import connect
@@ -274,6 +274,43 @@ def test_a_rewind_on_a_fresh_machine_retires_steps_that_it_never_had(drive, tmp_
         assert first.resume() == (5, 5)
     first.save(6)
     assert steps_in(drive) == ([1, 5, 6], [2, 3]) and second.resume() == (6, 6)
+
+
+def test_an_explicit_step_never_retires_what_another_machine_has_added(drive, tmp_path):
+    first = Job(tmp_path / "first", drive)
+    first.save(1)
+    second = Job(tmp_path / "second", drive)
+    second.resume()
+    second.save(5)
+    first.resume(1)
+    for call in lambda: first.ckpt.wait(remote=True), lambda: first.save(2):
+        with pytest.raises(CheckpointError, match="another job"):
+            call()
+    assert steps_in(drive) == ([1, 5], [])
+
+
+def test_an_exit_waits_neither_for_ever_nor_for_a_killed_leader(
+    drive, tmp_path, monkeypatch, capsys
+):
+    released = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(Remote, "upload", lambda *_: released.wait(60) and 1 / 0)
+        patch.setattr(upload, "EXIT_SECONDS", 0.1)
+        job = Job(tmp_path / "job", drive)
+        job.save(1, wait=False)
+        upload.finish_uploads()
+        assert "did NOT finish" in capsys.readouterr().err
+        released.set()
+        with pytest.raises(CheckpointError, match="division by zero"):
+            job.ckpt.wait(remote=True)
+    job.ckpt.wait(remote=True)
+
+    copy = RemoteCopy(job.ckpt.folder, Remote(drive))
+    (copy.workspace / "uploading").mkdir()
+    (copy.workspace / "uploading/leading").touch()
+    helper = upload.Helper(copy, World(1, 2, torch.device("cpu")))
+    helper.start(None)
+    assert helper.is_busy() and helper.may_leave()
 
 
 def test_keep_best_holds_for_a_checkpoint_that_only_the_remote_has(drive, tmp_path):

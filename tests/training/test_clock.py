@@ -53,9 +53,9 @@ def watch(seen):
 def test_ranks_with_other_clocks_save_the_same_steps_with_no_further_collective(pools, tmp_path):
     def run(folder, save_every):
         options = {"speed": 1 + 9 * dist.get_rank(), "save_every": save_every}
-        with timed_trainer(folder, toy.shard(toy.net()), **options) as trainer:
-            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-                trainer.fit(10)
+        counting = mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce)
+        with timed_trainer(folder, toy.shard(toy.net()), **options) as trainer, counting as all_reduce:
+            trainer.fit(10)
         return trainer.checkpointer.steps(), all_reduce.call_count, toy.outcome(trainer)
 
     steps, count, found = pools(2).call(run, tmp_path / "clock", "3min")[0]
@@ -119,9 +119,8 @@ def test_the_last_good_rolling_checkpoint_outlives_a_divergence(tmp_path):
     def loss_fn(model, batch):
         return toy.denoise(model, batch) + model.last.bias.exp().sum()
 
-    with timed_trainer(tmp_path, loss_fn=loss_fn, speed=15, callbacks=[spoil]) as trainer:
-        with pytest.raises(CheckpointError, match="diverged"):
-            trainer.fit(12)
+    with timed_trainer(tmp_path, loss_fn=loss_fn, speed=15, callbacks=[spoil]) as trainer, pytest.raises(CheckpointError, match="diverged"):
+        trainer.fit(12)
     ((step, rolling),) = kinds(tmp_path).items()
     assert rolling and 4 <= step < 6
 
@@ -158,9 +157,8 @@ def test_short_of_memory_and_of_disk_a_rolling_save_ends_no_run(tmp_path, monkey
 
     monkeypatch.setattr(saving, "memory_free", lambda device: 0)
     monkeypatch.setattr(writer, "write_file", write_file)
-    with timed_trainer(tmp_path, speed=5) as trainer:
-        with pytest.warns(UserWarning, match="Step 4 was not saved"):
-            trainer.fit(10)
+    with timed_trainer(tmp_path, speed=5) as trainer, pytest.warns(UserWarning, match="Step 4 was not saved"):
+        trainer.fit(10)
     assert trainer.checkpointer.steps() == [10] and not trainer.checkpointer._stager.buffers
 
 
