@@ -139,8 +139,9 @@ class _Logger:
         if _rank() == 0:
             self.store.add(0, {k: v for k, v in event.items() if k not in ("pictures", "samples")})
         taken = events.publish("metrics", event)
-        is_news = "restart" in event  # which comes before the cell has said where it logs
-        if self.folder and not self.chosen and not is_news and (self.is_run_folder or not taken):
+        # A restart comes before the cell has said where it logs.
+        needs_file = (self.is_run_folder or not taken) and "restart" not in event
+        if needs_file and self.folder and not self.chosen:
             folder, self.folder = self.folder.absolute(), None
             _attempt(lambda: self.sinks.append(JsonlFile(folder, _rank())))
         return taken
