@@ -3,7 +3,7 @@
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
 LAB_EXTENSION = "share/jupyter/labextensions/dtrain_nb"  # where JupyterLab looks for one
@@ -18,6 +18,13 @@ class BuildWithQuickstart(build_py):
             self.copy_file("nbs/tutorials/quickstart.ipynb", f"{self.build_lib}/dtrain_nb")
 
 
+class WithDataFiles(Distribution):
+    """An editable install leaves out `data_files` unless this method exists."""
+
+    def has_data(self) -> bool:
+        return True
+
+
 settings = ConfigParser(delimiters=["="])
 settings.read(Path(__file__).parent / "settings.ini", encoding="utf-8")
 project = settings["DEFAULT"]
@@ -29,6 +36,7 @@ setup(
     install_requires=project["requirements"].split(),
     extras_require=extras,
     packages=find_packages(include=["dtrain_nb", "dtrain_nb.*"]),
+    distclass=WithDataFiles,
     cmdclass={"build_py": BuildWithQuickstart},
     package_data={"dtrain_nb": ["py.typed"]},
     data_files=[
