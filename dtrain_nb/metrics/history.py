@@ -25,7 +25,7 @@ _PICTURE = re.compile(r"pictures/(run-[\w.~%-]*/)?[\w.~%-]*-\d{8,}(\.rank\d+)?-\
 Event = dict[str, Any]
 
 
-def _item(text: Any, folder: Path) -> Item:
+def _item(text: str, folder: Path) -> Item:
     return folder / text if _PICTURE.fullmatch(text) else text
 
 
@@ -48,9 +48,9 @@ def _events(line: dict[str, Any], folder: Path) -> list[Event]:
             name = name[:-1]
         if isinstance(value, float | int) or value in NOT_FINITE:
             numbers[name] = float(value)
-        elif isinstance(value, list):
+        elif isinstance(value, list) and value:
             event.setdefault("pictures", {})[name] = [_item(path, folder) for path in value]
-        elif value is not None:
+        elif value not in (None, []):
             captioned = value if isinstance(value, dict) else {"": value}
             samples = {caption: _item(text, folder) for caption, text in captioned.items()}
             event.setdefault("samples", {})[name] = samples
@@ -66,9 +66,22 @@ _LINE_START = '{"step": '
 _HAS_SAMPLE = re.compile(r'": ["\[{]')
 
 
+def _take_time(line: dict[str, Any]) -> float | None:
+    # The first release wrote a value that was logged as "time" in place of the clock's.
+    value = line.get("time")
+    return line.pop("time") if isinstance(value, float | int) and value > 1e9 else None
+
+
+def _is_torn(text: str, error: json.JSONDecodeError) -> bool:
+    """Whether `text` is the start of a line, and not a whole one with a mistake."""
+    if not _LINE_START.startswith(text[: len(_LINE_START)]) or error.msg == "Extra data":
+        return False
+    return error.msg.startswith("Unterminated string") or "}" not in text[error.pos :]
+
+
 def _read_lines(path: Path, samples_only: bool = False) -> Iterator[tuple[float, Event]]:
     """The time and the events of each line."""
-    folder = path.parent
+    folder, when = path.parent, 0.0
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, text in enumerate(file, 1):
             # Only samples, and the run's name, are not numbers.
@@ -77,11 +90,10 @@ def _read_lines(path: Path, samples_only: bool = False) -> Iterator[tuple[float,
             text = text.strip("\0 \t\n")  # a power cut can leave zeros at a file's end
             try:
                 line = json.loads(text)
-                when = float(line.pop("time", 0))
+                when = _take_time(line) or when
                 events = _events(line, folder)
             except (ValueError, TypeError, KeyError, AttributeError) as error:
-                is_torn = _LINE_START.startswith(text[: len(_LINE_START)])
-                if is_torn and isinstance(error, json.JSONDecodeError):
+                if isinstance(error, json.JSONDecodeError) and _is_torn(text, error):
                     continue
                 raise ConfigError(
                     f"Line {number} of {path} is not what log writes: {text[:80]!r}. Each line is "
@@ -95,7 +107,7 @@ Cut = tuple[float, str | None, int]  # when a run went back, its name, and the f
 
 
 def _read_rank(
-    path: Path, rank: int, first_cuts: list[Cut], samples_only: bool
+    path: Path, rank: int, first_cuts: list[Cut], for_resume: bool
 ) -> tuple[dict[str | None, Run], list[Cut]]:
     """The runs in one rank's file, and their cuts. `first_cuts` are those of rank 0."""
     store = Store(all_samples=True)
@@ -112,14 +124,15 @@ def _read_rank(
                 store.runs[name].go_back((None, rank), step, whole_step=True)
                 store.runs[name].gallery.cut(step)
 
-    for when, event in _read_lines(path, samples_only):
+    for when, event in _read_lines(path, samples_only=for_resume and rank > 0):
         follow_first_rank(when)
         step = store.add(rank, event)
         if step is not None:
             cuts.append((when, event["run"], step))
             made[event["run"], step] += 1
     follow_first_rank(float("inf"))
-    store.settle()
+    if not for_resume:  # which marks a restart itself, once it has gone on
+        store.settle()
     return store.runs, cuts
 
 # %% ../../nbs/api/metrics/history.ipynb #7350f586
@@ -140,7 +153,8 @@ def _join(runs: list[Run]) -> Run:
     for name in dict.fromkeys(name for run in runs for name in run.curves):
         first.curves[name] = _mean([run.curves[name] for run in runs if name in run.curves])
     for other in others:
-        first.gallery.fill(other.gallery)
+        for sample in other.gallery:
+            first.gallery.keep(*sample)
     first.settle()
     return first
 
@@ -153,17 +167,17 @@ def metrics_files(folder: Path) -> dict[int, Path]:
 
 def read_runs(
     files: Mapping[int, Path],  # From `metrics_files`
-    means: bool = True,  # Or rank 0's curves, which is quicker
+    for_resume: bool = False,  # Takes only samples from the other ranks, which is quicker
 ) -> dict[str | None, Run]:
     """The runs in `files`, by name."""
     by_name: dict[str | None, list[Run]] = {}
     first_cuts: list[Cut] = []
     for rank, path in files.items():
-        runs, cuts = _read_rank(path, rank, first_cuts, samples_only=rank > 0 and not means)
+        runs, cuts = _read_rank(path, rank, first_cuts, for_resume)
         if rank == 0:
             first_cuts = cuts
         for name, run in runs.items():
-            if rank > 0 and not means:
+            if rank > 0 and for_resume:
                 run.curves = {}
             by_name.setdefault(name, []).append(run)
     return {name: _join(runs) for name, runs in by_name.items()}

@@ -21,7 +21,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 import torch.distributed as dist
 
-from .gallery import MAX_BATCH, Gallery, thumbnail
+from .gallery import MAX_BATCH, Gallery, shorten, thumbnail
 from .history import metrics_files, read_runs
 from .runs import Run
 from .sinks import Entry, JsonlFile, ProgressBar, Tracker, check_tracker
@@ -34,12 +34,9 @@ from ..runtime.mesh import current_mesh
 from ..runtime.world import current_world
 
 # %% ../../nbs/api/metrics/logger.ipynb #8b8a5ad4
-_SHOWN_CHARACTERS = 4000
-
-
 def _preview(sample: Sample) -> bytes | str:
     if isinstance(sample, str):
-        return sample if len(sample) <= _SHOWN_CHARACTERS else sample[:_SHOWN_CHARACTERS] + "…"
+        return shorten(sample)
     if isinstance(sample, Video):
         return thumbnail(sample.frames, sample.fps)
     return thumbnail([sample])
@@ -142,8 +139,9 @@ class _Logger:
         if _rank() == 0:
             self.store.add(0, {k: v for k, v in event.items() if k not in ("pictures", "samples")})
         taken = events.publish("metrics", event)
-        is_news = "restart" in event  # which comes before the cell has said where it logs
-        if self.folder and not self.chosen and not is_news and (self.is_run_folder or not taken):
+        # A restart comes before the cell has said where it logs.
+        needs_file = (self.is_run_folder or not taken) and "restart" not in event
+        if needs_file and self.folder and not self.chosen:
             folder, self.folder = self.folder.absolute(), None
             _attempt(lambda: self.sinks.append(JsonlFile(folder, _rank())))
         return taken
@@ -159,11 +157,18 @@ class _Logger:
             self.clock = None
             self.next_report = 0.0
 
+    def end_cell(self) -> None:
+        with self.lock:
+            self.flush()
+            if self.restart:  # the cell logged no loss, and a later one has no part in the restart
+                self.restart = None
+                self.store.settle()
+
     def abandon(self) -> None:
         """Drop what is still on the device: after an aborted collective it may be garbage."""
         with self.lock:
             self.waiting.clear()
-            self.flush()
+            self.end_cell()
 
     def close(self) -> None:
         with self.lock:
@@ -183,7 +188,7 @@ def _attempt(action: Callable[..., None], *args: Any) -> bool:
 
 _logger = _Logger()
 atexit.register(_logger.close)
-events.after_cell.add(_logger.flush)
+events.after_cell.add(_logger.end_cell)
 events.after_recovery.add(_logger.abandon)
 events.before_exit.add(_logger.close)
 
@@ -327,10 +332,13 @@ def run_state() -> dict[str, Any]:
 # %% ../../nbs/api/metrics/logger.ipynb #7289e541
 def _past_on_disk(name: str | None, past: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """What the files add to the `past` of the run `name`, and whether they have all its curves."""
-    folders = [sink.path.parent for sink in _logger.sinks if isinstance(sink, JsonlFile)]
     runs: dict[str | None, Run] = {}
-    for folder in folders:
-        _attempt(lambda path: runs.update(read_runs(metrics_files(path), means=False)), folder)
+    for sink in _logger.sinks:
+        if isinstance(sink, JsonlFile):
+            try:
+                runs = read_runs(metrics_files(sink.path.parent), for_resume=True)
+            except (ConfigError, OSError) as error:
+                warnings.warn(f"The run resumes without its samples: {error}", stacklevel=2)
     run = runs.get(name, Run())
     step = _logger.loss_step + 1
     run.go_back(0, step, whole_step=True, restarted=_logger.restart is not None)

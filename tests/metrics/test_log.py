@@ -13,19 +13,10 @@ from PIL import Image
 
 from dtrain_nb import ConfigError, log
 from dtrain_nb.metrics import logger
-from dtrain_nb.metrics.values import LoggedValues, as_images
 from dtrain_nb.metrics.store import Store
+from dtrain_nb.metrics.values import LoggedValues, as_images
 from dtrain_nb.runtime import events
 from dtrain_nb.runtime.environment import loopback_interface
-
-
-@pytest.fixture(autouse=True)
-def fresh_logger(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logger, "_logger", logger._Logger())
-    yield
-    logger._logger.close()
-    events.set_carrier(None)
 
 
 @pytest.fixture
