@@ -21,8 +21,8 @@ CALLS = {
     "EMA.applied": "",
     "EMA.state_dict": "",
     "EMA.load_state_dict": "saved",
-    "Checkpointer": "folder state * keep keep_best higher_is_better trainable_only",
-    "Checkpointer.wait": "",
+    "Checkpointer": "folder state * keep keep_best higher_is_better trainable_only remote",
+    "Checkpointer.wait": "* remote",
     "Checkpointer.save": "step * blocking metric overlap",
     "Checkpointer.resume": "step * only",
     "Checkpointer.steps": "",
@@ -46,7 +46,7 @@ CALLS = {
     "SequenceParallel.shard": "batch",
     "Trainer": "model optimizer loss_fn data * scheduler max_grad_norm ema_decay checkpoint_dir "
     "save_every keep resume callbacks loss_scaling trainable_only name eval_data eval_every "
-    "keep_best",
+    "keep_best remote",
     "Trainer.fit": "steps * epochs",
     "Trainer.rewind": "step",
     "Trainer.evaluate": "data",
@@ -71,6 +71,7 @@ CALLS = {
     "init_distributed": "device * timeout",
     "is_distributed_training": "",
     "launch": "function * num_processes",
+    "load_runs": "",
     "load_sharded": "model_class name_or_folder fsdp_config * subfolder revision dtype lora "
     "config variant",
     "log": "step",

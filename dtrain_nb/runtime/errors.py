@@ -118,9 +118,10 @@ def local_path(option: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ConfigError(f"{option}={value!r:.200} must be the path of a folder.")
     # Not os.fspath: a cloud library's path answers that with its local cache.
+    # The URL isn't repeated, since it may hold a password.
     if re.search(r"://|^[A-Za-z][A-Za-z0-9+]+:/", str(value)):
         raise ConfigError(
-            f"{option}={str(value)!r} is a URL, not a local path. Mount the storage and give its "
-            "path, or use a local folder and copy it."
+            f"{option} is a URL, not a local path. Mount the storage and give its path, or use a "
+            "local folder and copy it, as `remote=` does for checkpoints."
         )
     return Path(os.path.expanduser(value))

@@ -254,7 +254,8 @@ class Trainer(_TrainerOptions):
         self.checkpointer = checkpointer
         self.remote = checkpointer.remote if checkpointer else None  # without its credentials
         self._saver = saving.Saver(checkpointer, self._state)
-        logger.default_folder(checkpointer.folder if checkpointer else "dtrain_logs")
+        self._state.folder = checkpointer.folder if checkpointer else "dtrain_logs"
+        logger.default_folder(self._state.folder)
         self._state.position = data.position
         self._use_loader(data)
         # The settings when the user's code last took over, to mark what it has changed.

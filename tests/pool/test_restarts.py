@@ -22,7 +22,8 @@ def test_a_restart_has_the_values_as_sent_and_later_edits_still_arrive(night):
     (night.folder / "helper.py").write_text("SCALE = 1\n")
     kernel = night.kernel("%dist_init -n 2 --device cpu")
     kernel.run("""
-        import os, torch, helper, importlib
+        import os, sys; sys.path.insert(0, os.getcwd())
+        import torch, helper, importlib
         os.environ["STAGE"] = "first"
         helper.EXTRA = 3
         torch.manual_seed(5)

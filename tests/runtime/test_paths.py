@@ -11,9 +11,9 @@ from tests import tiny_pipelines
 @pytest.mark.parametrize("url", ["s3://bucket/cache", Path("gs://bucket") / "cache"], ids=str)
 def test_a_url_is_refused_as_a_cache(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ConfigError, match=r"cache=.* is a URL"):
+    with pytest.raises(ConfigError, match=r"cache is a URL"):
         encode_text(None, [{"text": "a"}], url, max_length=8)
     for encode in encode_images, encode_videos:
-        with pytest.raises(ConfigError, match=r"cache=.* is a URL"):
+        with pytest.raises(ConfigError, match=r"cache is a URL"):
             encode(tiny_pipelines.build("wan"), tmp_path, url)
     assert not list(tmp_path.iterdir())
