@@ -23,7 +23,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
-DONE = "passed", "skipped"
+DONE = "passed", "skipped", "imported"
 
 
 class Journal:
@@ -58,6 +58,12 @@ class Share:
     def __init__(self, folder: Path, index: int, count: int) -> None:
         self.journal, self.mine = Journal(folder / "tests.jsonl"), slice(index, None, count)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.journal.add(report.nodeid, "failed", report=report.longreprtext)
+        elif report.nodeid in self.journal.read():  # it failed to import in an earlier call
+            self.journal.add(report.nodeid, "imported")
+
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         by_name = {item.nodeid: item for item in items[self.mine]}
@@ -74,7 +80,8 @@ class Share:
 
 def run_share(folder: Path, index: int, count: int) -> int:
     plugin = Share(folder, index, count)
-    status = pytest.main(["-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"], [plugin])
+    options = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
+    status = pytest.main(["-m", "gpu", *options], [plugin])
     has_run = status in (0, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
     return 0 if has_run else status
 
@@ -116,7 +123,7 @@ def run_benchmarks(folder: Path, toy: bool) -> int:
 
 
 def run_parts(parts: list[str], folder: Path, deadline: float) -> bool:
-    """Run each part in a process, until `deadline`. Returns whether they all came to an end."""
+    """Run each part in a process, until `deadline`. Returns whether they all ended in time."""
     processes = []
     for part in parts:
         with (folder / f"{part.replace('/', '-of-')}.log").open("a") as log:
@@ -133,8 +140,11 @@ def run_parts(parts: list[str], folder: Path, deadline: float) -> bool:
             with suppress(psutil.NoSuchProcess):
                 victim.kill()
         psutil.wait_procs(victims, timeout=5)  # until they have left the card
-    if any(process.returncode for process in processes if process not in late):
-        sys.exit(f"A process ended before its work did. Its log is in {folder}.")
+    journal = Journal(folder / "processes.jsonl")
+    for part, process in zip(parts, processes, strict=True):
+        if process not in late:
+            outcome = "failed" if process.returncode else "passed"
+            journal.add(part, outcome, report=f"exit code {process.returncode}: see its log")
     return not late
 
 
@@ -150,7 +160,7 @@ def folder_name() -> str:
 def summarize(folder: Path) -> bool:
     """Print what has come of all calls. Returns whether everything is done, and has passed."""
     is_complete = True
-    for kind in "tests", "benchmarks":
+    for kind in "processes", "tests", "benchmarks":
         records = Journal(folder / f"{kind}.jsonl").read().values()
         outcomes = [record["outcome"] for record in records]
         counts = [f"{outcomes.count(each)} {each}" for each in dict.fromkeys(outcomes)]
