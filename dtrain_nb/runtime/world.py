@@ -9,6 +9,7 @@ __all__ = ['World', 'select_device', 'current_world', 'init_distributed', 'is_di
 import atexit
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -71,6 +72,8 @@ def select_device(kind: str, share: bool = False) -> torch.device:
     device = torch.device(kind, local_rank % count)
     prepare_device(device)
     device_module(device).set_device(device)
+    # torch fears that the current device was never chosen, and says so at a barrier.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     return device
 
 # %% ../../nbs/api/runtime/world.ipynb #9e13fe48

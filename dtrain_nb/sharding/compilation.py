@@ -30,6 +30,7 @@ class Compiled:
     """A compiled copy of `function`, which runs the blocks of the class `name`."""
 
     def __init__(self, function: Any, name: str) -> None:
+        torch_tracing.recompute_inside_functions()
         # The compiler keeps its versions on the code object, and its shape history by name.
         code = function.__code__.replace(co_name=f"block_{next(_copies)}")
         self.compiled = torch.compile(FunctionType(code, function.__globals__))

@@ -197,7 +197,8 @@ class MixedOperands(TorchFunctionMode):
                 operands = tensors_in((args, kwargs))
                 self.log += [view_base(t) for t in operands if isinstance(t, DTensor)]
             args, kwargs = map_tensors(_all_gather, (args, kwargs))
-        if func in _LAYERS or func in _MATMULS or func in _NORMS:
+        # With `out_dtype` the dtypes differ on purpose, and a cast would give up the tensor cores.
+        if (func in _LAYERS or func in _MATMULS or func in _NORMS) and "out_dtype" not in kwargs:
             floats = [t for t in tensors_in((args, kwargs)) if t.is_floating_point() and t.ndim]
             dtype = _common_dtype(func, floats)
             if dtype is not None:

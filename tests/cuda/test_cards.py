@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils import flop_counter
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtrain_nb as dt
 from dtrain_nb.attention.kernels.dispatch import check_kernel
@@ -170,6 +171,28 @@ def test_a_norm_in_fp32_takes_a_half_input(cards):
         return [error(step(model, share(batch))[1], step(build(), batch)[1]) for _ in range(2)]
 
     assert max(cards.call(check)[0]) < 0.03
+
+
+def test_a_sharded_heads_gradient_is_a_product_in_half_precision(cards):
+    class Factors(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.addmm.dtype_out:
+                self.dtypes = args[1].dtype, args[2].dtype
+            return func(*args, **kwargs or {})
+
+    def check():
+        model, ids = dt.fsdp_wrapper(tiny.build("llama")), torch.ones(1, 8, device="cuda").long()
+        with Factors() as factors:
+            loss, _ = dt.causal_lm_loss(model, {"input_ids": ids, "labels": ids})
+        loss.backward()
+        return factors.dtypes
+
+    assert cards.call(check)[0] == (torch.bfloat16, torch.bfloat16)
+
+
+def test_a_barrier_is_silent(cards, capfd):
+    cards.run("dist.barrier()")
+    assert not capfd.readouterr().err
 
 
 def test_flops_of_grouped_heads_need_no_formula_that_old_releases_lack(cards):

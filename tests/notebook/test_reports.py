@@ -49,7 +49,9 @@ def test_the_report_names_the_straggler_and_saves_a_trace(kernel):
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real="CUPTI"))]
 )
 def test_each_wait_lands_in_its_column(pools, device):
-    first, second = profiles_of(pools(2, device), SLOW_DATA + "time.sleep(0.5)")
+    # Without `item`, a card would still be in the last collective while its host sleeps.
+    code = SLOW_DATA + "weight.sum().item(); time.sleep(0.5)"
+    first, second = profiles_of(pools(2, device), code)
     assert second.seconds["data"] >= 2 > first.seconds["data"]
     assert first.seconds["collectives"] > 1 and first.seconds["compute"] > 0
     assert min(first.seconds["idle"], second.seconds["idle"]) > 0.45

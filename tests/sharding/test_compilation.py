@@ -18,6 +18,7 @@ from tests.sharding.common import (
     error,
     fp32,
     loss_of,
+    saved_for_backward,
     share,
     step,
     with_lora,
@@ -130,6 +131,20 @@ def test_a_pass_without_gradients_keeps_no_activations(pools):
 
     without, with_gradients = pools(1).call(check)[0]
     assert without < with_gradients / 3
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"fp8_matmul": True}], ids=str)
+def test_rounded_layers_are_recomputed_like_plain_ones(pools, options):
+    def kept_bytes(**options):
+        config = FSDPConfig(compile=True, recompute="full", **options)
+        with without_code_generation([]):
+            model = fsdp_wrapper(stack().requires_grad_(False), config)
+        x = torch.ones(1, 1024, 16, requires_grad=True)
+        model(x)  # tracing saves tensors too
+        kept = saved_for_backward(lambda: model(x))
+        return sum(tensor.nbytes for tensor in kept if tensor.numel() >= x.numel())
+
+    assert pools(1).call(kept_bytes, **options) == pools(1).call(kept_bytes)
 
 
 def test_adapters_compute_in_bf16(pools):
