@@ -95,8 +95,11 @@ class Wrapper:
         self.active = False
         replacement.undo()
 
+
+class _MethodWrapper(Wrapper):
+    """Binds like a method. Only for classes: torch 2.11 can't compile one that an object holds."""
+
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
-        """On a class, bind like a method."""
         return self if instance is None else MethodType(self, instance)
 
 
@@ -105,7 +108,8 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Patch:
 
     If `owner` is a class, the instance is the first of `args`.
     """
-    wrapper = Wrapper(getattr(owner, name), around)
+    kind = _MethodWrapper if isinstance(owner, type) else Wrapper
+    wrapper = kind(getattr(owner, name), around)
     return Patch(partial(wrapper.remove, replace(owner, name, wrapper)))
 
 # %% ../../../nbs/api/runtime/internals/patches.ipynb #157123a8
