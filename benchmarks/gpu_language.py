@@ -34,6 +34,7 @@ class Job:
     lora: bool = False
     document: int | None = None  # the mean length of packed documents
     rounds: int = 10
+    warm_up: int = 3
     tiny: bool = False
 
 
@@ -96,7 +97,7 @@ def on_rank(recipe, job, **options):
         optimizer.step()
         optimizer.zero_grad()
 
-    (seconds,) = median_seconds([step], job.rounds, warm_up=min(job.rounds, 3))
+    (seconds,) = median_seconds([step], job.rounds, job.warm_up)
     return seconds, memory_peak(device) / 2**30
 
 
@@ -107,7 +108,7 @@ def comparisons(measure, toy=False):
 
     def run(recipe, job, **options):
         if toy:
-            job = Job(128, 1, job.lora, job.document and 16, rounds=1, tiny=True)
+            job = Job(128, 1, job.lora, job.document and 16, rounds=1, warm_up=1, tiny=True)
         return dict(zip(("s", "GiB"), measure(on_rank, recipe, job, **options), strict=True))
 
     def compare(what, job, unit, targets, **options):
@@ -118,11 +119,12 @@ def comparisons(measure, toy=False):
         ]
 
     def longest():
-        peak = run(ours, replace(long, tokens=262_144), **lean)["GiB"]
+        job = replace(long, tokens=262_144, warm_up=0)  # a step takes minutes
+        peak = run(ours, job, **lean)["GiB"]
         return [Row("LoRA at 256k tokens, peak", peak, card_gib(), "the card", "GiB", 1.0)]
 
     whole, packed = Job(8192), Job(16_384, document=512)
-    long = Job(32_768, layers=32, lora=True, rounds=1)
+    long = Job(32_768, layers=32, lora=True, rounds=1, warm_up=1)
     lean = {"recompute": "offload", "tile_tokens": 32 if toy else 8192}
     fast = partial(compare, compile=True)
     fp8 = partial(fast, "8,192 tokens in FP8", whole, "s", {"Liger": 1.35}, fp8_matmul=True)
@@ -141,8 +143,9 @@ def method():
         f"{half_precision()}. Timed: 8 layers of Llama {'8B' if fits_8b() else '1B'} with its "
         "embedding and head, all trained, fp32 weights, every layer recomputed; ours with compiled "
         "blocks; median of 10. Packed documents average 512 tokens. LoRA: 32 layers, rank 16; ours "
-        "with recompute='offload' and tile_tokens=8192, which at 256k tokens takes 64 GiB of host "
-        "memory. Liger is measured where liger-kernel is installed."
+        "with recompute='offload' and tile_tokens=8192; the peak of two steps, or at 256k tokens "
+        "of one, which takes 64 GiB of host memory. Liger is measured where liger-kernel is "
+        "installed."
     )
 
 
