@@ -69,4 +69,9 @@ def show() -> None:
         display(Markdown(f"## `{name}`\n\n{description}\n\n{table(rows)}\n\n{method}"))
         plot(rows)
     if missing:
-        display(Markdown("## Not measured\n\nThese need a GPU.\n\n" + "\n".join(missing)))
+        display(
+            Markdown(
+                "## Not measured\n\nThese need a GPU, and have not been run on one.\n\n"
+                + "\n".join(missing)
+            )
+        )
