@@ -98,6 +98,10 @@ def rank_settings(kind: str, rank: int, master: str | None, shared: bool) -> dic
     settings["TORCH_FR_BUFFER_SIZE"] = os.environ.get("TORCH_FR_BUFFER_SIZE", "2000")
     if kind == "cpu":
         settings["ACCELERATE_USE_CPU"] = "true"
+    if kind == "cuda":
+        # NCCL would open its connections in a group's first collective, and block there until all
+        # members come. An abort couldn't free a rank that waits there for one that has failed.
+        settings["NCCL_RUNTIME_CONNECT"] = os.environ.get("NCCL_RUNTIME_CONNECT", "0")
     if kind == "npu":
         settings.update(hccl_variables(in_pool=True))
     interface = _interface_towards(master) if master else loopback_interface()
