@@ -35,7 +35,7 @@ from dtrain_nb.checkpoint.snapshot import (
     why_diverged,
 )
 from .storage import folder as folders
-from .storage.download import ask_catalog, fetch
+from .storage.download import ask_catalog, fetch, repair
 from .storage.files import Stager, warn
 from .storage.folder import Entry, Lineage, Retention
 from .storage.manifest import RNG_ENTRY, Manifest, save_fields, write_manifest
@@ -376,9 +376,11 @@ class Checkpointer(CheckedAttributes):
         self.wait()
         only = _check_resume_arguments(self.state, step, only)
         hyperparameters.settle_rates(self.state, self.folder, resuming=True)
+        from_remote = None
         if self._uploader:
             fetch(self._uploader.copy, step, world)
-        reader = open_intact(self.folder, step, world)
+            from_remote = partial(repair, self._uploader.copy, world=world)
+        reader = open_intact(self.folder, step, world, from_remote)
         if reader is None:
             with together():
                 folders.check_fresh_start(self.folder)

@@ -9,14 +9,14 @@ __all__ = ['Reader', 'compare_specs', 'open_intact']
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from .storage.files import BUFFER_BYTES, Advance, new_buffer, some, warn
-from .storage.folder import find_steps
+from .storage.folder import find_steps, step_name
 from dtrain_nb.checkpoint.storage.manifest import (
     DamagedError,
     Manifest,
@@ -290,8 +290,13 @@ def _try_open(path: Path, step: int, world: World) -> Reader | str:
     return Reader(path, manifest, world.rank)
 
 
-def open_intact(folder: Path, step: int | None, world: World) -> Reader | None:
-    """A reader for `step`, or for the newest intact checkpoint. None if there is none at all."""
+def open_intact(
+    folder: Path, step: int | None, world: World, repair: Callable[[int], bool] | None = None
+) -> Reader | None:
+    """A reader for `step`, or for the newest intact checkpoint. None if there is none at all.
+
+    `repair` gets each damaged step, and says on all ranks whether it has replaced it.
+    """
     steps = gather_results(lambda: find_steps(folder) if world.rank == 0 else None)[0]
     candidates = sorted(steps, reverse=True)
     if step is not None:
@@ -303,6 +308,10 @@ def open_intact(folder: Path, step: int | None, world: World) -> Reader | None:
     for candidate in candidates:
         # Another machine may have mounted the folder at another path than rank 0's.
         found = _try_open(folder / steps[candidate].name, candidate, world)
+        if isinstance(found, str) and repair and repair(candidate):
+            with together():
+                warn(f"Step {candidate} was damaged: {found}. It is replaced by an intact copy.")
+            found = _try_open(folder / step_name(candidate), candidate, world)
         if isinstance(found, Reader):
             for damaged, damage in skipped.items():
                 with together():  # the user may have turned warnings into errors

@@ -131,22 +131,27 @@ def _weights_in_memory(checkpointer: Checkpointer) -> tuple[int, bool] | None:
     return found
 
 
-def _step_to_resume(checkpointer: Checkpointer) -> int | None:
+def _step_to_resume(checkpointer: RunCheckpointer) -> int | None:
     """None for the newest intact checkpoint. Raises if that would replace newer weights."""
     answers = gather_objects((_weights_in_memory(checkpointer), checkpointer.steps()))
     in_memory = [weights for weights, _ in answers if weights is not None]
-    saved_steps = answers[0][1]
-    if not saved_steps or len(in_memory) < len(answers):
+    if len(in_memory) < len(answers):
+        return None
+    saved_steps, place = answers[0][1], str(checkpointer.folder)
+    if not saved_steps:
+        saved_steps, place = checkpointer.remote_steps(), str(checkpointer.remote)
+    if not saved_steps:
         return None
     live = min(step for step, _ in in_memory)
     newest = saved_steps[-1]
     if live > newest or any(changed for _, changed in in_memory):
         since = f"are at step {live}" if live > newest else f"have changed since step {live}"
+        # Another folder with the same remote would resume that step too.
+        options = "checkpoint_dir and remote" if checkpointer.remote else "checkpoint_dir"
         raise ConfigError(
             f"The model's weights {since}, and resuming would replace them with those of step "
-            f"{newest} in {checkpointer.folder}. To keep them, go on with the trainer that you "
-            f"have, call its save() first, or choose another checkpoint_dir. To go back, pass "
-            f"resume={newest}."
+            f"{newest} in {place}. To keep them, go on with the trainer that you have, call its "
+            f"save() first, or choose another {options}. To go back, pass resume={newest}."
         )
     return live if live == newest else None  # if that one is damaged, don't fall back to an older
 

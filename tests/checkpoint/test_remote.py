@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 import uuid
 
@@ -446,3 +447,107 @@ def test_a_script_uploads_its_last_save_before_it_ends(store, url, tmp_path, end
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     assert (done.returncode == 0) == (ending == "exit"), done.stderr
     assert steps_in(url) == ([3], []), done.stderr
+
+
+def test_a_look_from_another_machine_leaves_an_upload_alone(drive, tmp_path, monkeypatch):
+    job = Job(tmp_path / "job", drive, keep=1)
+    job.save(1)
+    reached, released = threading.Event(), threading.Event()
+
+    def upload_late(remote, source, name, upload=Remote.upload):
+        if source.name == "manifest.json":
+            reached.set()
+            released.wait(60)
+        upload(remote, source, name)
+
+    monkeypatch.setattr(Remote, "upload", upload_late)
+    job.save(2, wait=False)
+    assert reached.wait(60)
+    laptop = Job(tmp_path / "laptop", drive)
+    laptop.resume()
+    laptop.ckpt.wait(remote=True)
+    files = list((tmp_path / "drive").glob("step-*/*.safetensors"))
+    released.set()
+    job.ckpt.wait(remote=True)
+    assert Job(tmp_path / "fresh", drive).resume() == (2, 2) and len(files) == 2
+
+
+def test_an_upload_that_lost_a_file_replaces_no_checkpoint(drive, tmp_path, monkeypatch):
+    job = Job(tmp_path / "job", drive, keep=1)
+    job.save(1)
+
+    def upload_and_lose(remote, source, name, upload=Remote.upload):
+        if source.name == "manifest.json":
+            remote.remove(name.split("/")[0])
+        upload(remote, source, name)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Remote, "upload", upload_and_lose)
+        with pytest.raises(CheckpointError, match="vanished"):
+            job.save(2)
+        assert Job(tmp_path / "second", drive).resume() == (1, 1)
+    job.ckpt.wait(remote=True)
+    assert Job(tmp_path / "third", drive).resume() == (2, 2)
+
+
+def test_a_failed_resume_gives_no_right_to_retire_another_machines_steps(drive, tmp_path):
+    first = Job(tmp_path / "first", drive)
+    first.save(1)
+    second = Job(tmp_path / "second", drive)
+    second.resume()
+    second.save(9)
+    with pytest.raises(CheckpointError, match="Their steps: 9, 1"):
+        first.resume(7)
+    with pytest.raises(CheckpointError, match="another job"):
+        first.save(2)
+    assert steps_in(drive) == ([1, 9], [])
+
+
+@pytest.mark.parametrize("step", [None, 2])
+def test_a_checkpoint_that_is_damaged_in_the_folder_is_downloaded_again(drive, tmp_path, step):
+    job = Job(tmp_path / "job", drive, keep=2)
+    for saved in 1, 2:
+        job.save(saved)
+    (file,) = (tmp_path / "job").glob("step-*2/*.safetensors")
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with pytest.warns(UserWarning, match="replaced by an intact copy"):
+        assert job.resume(step) == (2, 2)
+    for saved in 3, 4:
+        job.save(saved)
+    assert steps_in(drive) == ([3, 4], [])
+
+
+def test_a_restart_before_the_first_save_goes_back_to_the_step_asked_for(
+    drive, tmp_path, monkeypatch
+):
+    first = toy.trainer(toy.net(), checkpoint_dir=tmp_path / "first", remote=drive, save_every=2)
+    first.fit(4)
+    first.checkpointer.wait(remote=True)
+    started = time.time()
+    time.sleep(0.05)  # the times of files are coarse
+    options = {"checkpoint_dir": tmp_path / "second", "remote": drive, "resume": 2}
+    assert toy.trainer(toy.net(), **options).step == 2
+    monkeypatch.setattr(events.current_scope(), "first_started", started)
+    restarted = toy.trainer(toy.net(), **options)
+    assert restarted.step == 2
+    restarted.fit(3)
+    assert toy.trainer(toy.net(), **options).step == 3
+
+
+def test_the_remote_replaces_no_newer_weights_in_memory(drive, tmp_path):
+    model, options = toy.net(), {"checkpoint_dir": tmp_path / "job", "remote": drive}
+    trainer = toy.trainer(model, **options)
+    trainer.fit(2)
+    trainer.checkpointer.wait(remote=True)
+    toy.trainer(model, checkpoint_dir=tmp_path / "job").fit(4)
+    shutil.rmtree(tmp_path / "job")
+    with pytest.raises(ConfigError, match=f"are at step 4.* step 2 in {drive}"):
+        toy.trainer(model, **options)
+
+
+def test_keep_applies_under_a_name_with_brackets(url, tmp_path):
+    job = Job(tmp_path / "job", f"{url}/run[lr=0.1]", keep=1)
+    for step in 1, 2:
+        job.save(step)
+    assert steps_in(f"{url}/run[lr=0.1]") == ([2], [])
+    assert Job(tmp_path / "fresh", f"{url}/run[lr=0.1]").resume() == (2, 2)

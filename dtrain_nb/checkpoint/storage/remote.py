@@ -7,6 +7,7 @@ __all__ = ['without_credentials', 'hide_credentials', 'checked_url', 'RemoteErro
 
 # %% ../../../nbs/api/checkpoint/storage/remote.ipynb #0d16bdde
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -148,4 +149,8 @@ class Remote:
     def remove(self, name: str) -> None:
         """Delete a file or a folder, if it is there."""
         with self._request(name) as (fs, path), contextlib.suppress(FileNotFoundError):
-            fs.rm(path, recursive=True)
+            if fs.async_impl and glob.escape(path) != path:  # `rm` would take it for a pattern
+                for file in fs.find(path):
+                    fs.rm_file(file)
+            else:
+                fs.rm(path, recursive=True)

@@ -90,11 +90,16 @@ def _upload_all(remote: Remote, staged: Path, world: World) -> None:
     """Upload our share, then whatever the other ranks haven't, and the manifest last."""
     deadline = time.monotonic() + CLAIM_SECONDS
     _upload_share(remote, staged, world)
-    for name in read_manifest(staged)["files"]:
+    files = read_manifest(staged)["files"]
+    for name in files:
         while not _claim(staged, name).exists() and time.monotonic() < deadline:
             time.sleep(0.02)
         _upload_file(remote, staged, name)
     remote.upload(staged / MANIFEST, f"{staged.name}/{MANIFEST}")
+    # The commit prunes older checkpoints, and another job may have cleaned this one away.
+    for name, record in files.items():
+        if remote.size(f"{staged.name}/{name}") != record["size"]:
+            raise CheckpointError(f"{staged.name}/{name} has vanished during the upload")
 
 # %% ../../../nbs/api/checkpoint/storage/upload.ipynb #ec8ccd54
 def choose_upload(
@@ -246,6 +251,7 @@ class Uploader:
         self._round_began = math.inf
         self._uploading: Entry | None = None
         self._newest_there: int | None = None
+        self._must_clean = False  # whether we have changed the remote since we last cleaned it
 
     def expect(self, saving: Path | None = None) -> None:
         """On every rank: an upload is coming, perhaps of the save into the folder `saving`."""
@@ -322,10 +328,15 @@ class Uploader:
         self._newest_there = catalog.live[-1].step if catalog.live else None
         entry = self._uploading = choose_upload(copy.local(), catalog, self._retention, best_first)
         if entry is None:
-            catalog = _commit(copy, None, self._retention)
-            copy.clean(catalog)
-            self._report_success(catalog)
+            after = _commit(copy, None, self._retention)
+            self._must_clean |= after != catalog
+            # Else we have only resumed, and an unfinished upload may be that of a running job.
+            if self._must_clean:
+                copy.clean(after)
+            self._must_clean = False
+            self._report_success(after)
             return False
+        self._must_clean = True
         if not self.status.is_problem:  # that stands until something has got through
             self.status.set(f"Copying step {entry.step} to {remote}")
         with contextlib.suppress(RemoteError):  # a store that refuses to delete still gets it
