@@ -460,11 +460,12 @@ class Saver:
     def _save_rolling(self) -> None:
         """Nobody asked for it, so a failing disk only gives a warning."""
         assert self.checkpointer is not None
-        self.wait()
+        # A forward that changes the weights fails every overlapped save, so then we block.
+        last_worked = self.wait()
         if self._stages_rolling is None:
             self._stages_rolling = _can_stage(self.checkpointer)
         try:
-            self.save(blocking=not self._stages_rolling, rolling=True)
+            self.save(blocking=not (self._stages_rolling and last_worked), rolling=True)
         except DivergedError:
             raise
         except CheckpointError as error:
@@ -511,16 +512,17 @@ class Saver:
         if self.checkpointer.uploader:
             self.checkpointer.uploader.status.show()  # it may have changed during another cell
 
-    def wait(self) -> None:
-        """Wait for the last save. If it failed, the step can still be saved, so only warn."""
+    def wait(self) -> bool:
+        """Wait for the last save. False if it failed, with only a warning: we can save again."""
         if self.checkpointer is None:
-            return
+            return True
         if not confirm_save(self.checkpointer, wait=True):
             self.state.saved = None
         failure = failure_of_save(self.checkpointer.folder)
         if failure:
             self.state.saved = None
             warn(failure)
+        return not failure
 
     def wait_for_upload(self, exiting: bool) -> None:
         """As `fit` ends, give the upload a moment, or all that it may take if `exiting`."""

@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+import time
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from dtrain_nb import CheckpointError, ConfigError, make_loader
 from dtrain_nb.checkpoint import writer
 from dtrain_nb.checkpoint.storage import folder as folders
+from dtrain_nb.checkpoint.storage.files import Stager
 from dtrain_nb.runtime import events
 from dtrain_nb.training import saving
 from tests.training import toy
@@ -169,6 +172,37 @@ def test_short_of_memory_and_of_disk_a_rolling_save_ends_no_run(tmp_path, monkey
     ):
         trainer.fit(10)
     assert trainer.checkpointer.steps() == [10] and not trainer.checkpointer._stager.buffers
+
+
+def test_a_forward_that_changes_weights_still_gets_rolling_checkpoints(pools, tmp_path):
+    def run():
+        def clip_and_denoise(model, batch):
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight.clamp_(-5, 5)
+            return toy.denoise(model, batch)
+
+        def copy_slowly(*args, fill_gaps=Stager.fill_gaps):
+            time.sleep(0.2)  # as for a large model
+            fill_gaps(*args)
+
+        def callback(trainer):
+            for save in writer.in_flight.values():
+                save.wait_until()
+            seen.update(trainer.checkpointer.steps())
+
+        seen = set()
+        options = {"checkpoint_dir": tmp_path, "callbacks": [callback]}
+        trainer = toy.trainer(toy.shard(toy.net()), clip_and_denoise, **options)
+        with (
+            mock.patch.object(saving, "ROLLING_SECONDS", 0),
+            mock.patch.object(Stager, "fill_gaps", copy_slowly),
+            mock.patch.object(writer, "SMALL_BYTES", 0),
+        ):
+            trainer.fit(6)
+        return seen
+
+    assert pools(2).call(run)[0]
 
 
 @pytest.mark.parametrize("value", ["15", "15m", "0s", "-1h", timedelta(0), 1.5])
