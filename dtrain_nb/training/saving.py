@@ -131,22 +131,27 @@ def _weights_in_memory(checkpointer: Checkpointer) -> tuple[int, bool] | None:
     return found
 
 
-def _step_to_resume(checkpointer: Checkpointer) -> int | None:
+def _step_to_resume(checkpointer: RunCheckpointer) -> int | None:
     """None for the newest intact checkpoint. Raises if that would replace newer weights."""
     answers = gather_objects((_weights_in_memory(checkpointer), checkpointer.steps()))
     in_memory = [weights for weights, _ in answers if weights is not None]
-    saved_steps = answers[0][1]
-    if not saved_steps or len(in_memory) < len(answers):
+    if len(in_memory) < len(answers):
+        return None
+    saved_steps, place = answers[0][1], str(checkpointer.folder)
+    if not saved_steps:
+        saved_steps, place = checkpointer.remote_steps(), str(checkpointer.remote)
+    if not saved_steps:
         return None
     live = min(step for step, _ in in_memory)
     newest = saved_steps[-1]
     if live > newest or any(changed for _, changed in in_memory):
         since = f"are at step {live}" if live > newest else f"have changed since step {live}"
+        # Another folder with the same remote would resume that step too.
+        options = "checkpoint_dir and remote" if checkpointer.remote else "checkpoint_dir"
         raise ConfigError(
             f"The model's weights {since}, and resuming would replace them with those of step "
-            f"{newest} in {checkpointer.folder}. To keep them, go on with the trainer that you "
-            f"have, call its save() first, or choose another checkpoint_dir. To go back, pass "
-            f"resume={newest}."
+            f"{newest} in {place}. To keep them, go on with the trainer that you have, call its "
+            f"save() first, or choose another {options}. To go back, pass resume={newest}."
         )
     return live if live == newest else None  # if that one is damaged, don't fall back to an older
 
@@ -455,11 +460,12 @@ class Saver:
     def _save_rolling(self) -> None:
         """Nobody asked for it, so a failing disk only gives a warning."""
         assert self.checkpointer is not None
-        self.wait()
+        # A forward that changes the weights fails every overlapped save, so then we block.
+        last_worked = self.wait()
         if self._stages_rolling is None:
             self._stages_rolling = _can_stage(self.checkpointer)
         try:
-            self.save(blocking=not self._stages_rolling, rolling=True)
+            self.save(blocking=not (self._stages_rolling and last_worked), rolling=True)
         except DivergedError:
             raise
         except CheckpointError as error:
@@ -506,16 +512,17 @@ class Saver:
         if self.checkpointer.uploader:
             self.checkpointer.uploader.status.show()  # it may have changed during another cell
 
-    def wait(self) -> None:
-        """Wait for the last save. If it failed, the step can still be saved, so only warn."""
+    def wait(self) -> bool:
+        """Wait for the last save. False if it failed, with only a warning: we can save again."""
         if self.checkpointer is None:
-            return
+            return True
         if not confirm_save(self.checkpointer, wait=True):
             self.state.saved = None
         failure = failure_of_save(self.checkpointer.folder)
         if failure:
             self.state.saved = None
             warn(failure)
+        return not failure
 
     def wait_for_upload(self, exiting: bool) -> None:
         """As `fit` ends, give the upload a moment, or all that it may take if `exiting`."""
