@@ -93,7 +93,8 @@ def test_what_is_refused_and_what_is_not_retried(kernel):
     kernel.run("%dist_push pushed\ndel pushed")
     kernel.ranks("import json\nmade = lock = again = 1; edited.append(1)")
     try:
-        cell = "if not plain: again = 3\nagain, json, plain, uses_made(), edited, pushed, lock, device; started = True"
+        cell = "if not plain: again = 3\n"
+        cell += "again, json, plain, uses_made(), edited, pushed, lock, device; started = True"
         error = kernel.fail(f"%%distributed {options}\n{cell}").error
         assert "needs `again`, `edited`, `lock`, `made`, `pushed`, which the" in error
         kernel.ranks("assert 'started' not in globals()")
@@ -172,8 +173,9 @@ dist.barrier()
     assert "Restart 1 of 1, because rank 1" in cell.text
 
 
-def wait_for_a_save(folder, gate_reached):
-    while not (any(folder.glob(".saving-*")) or gate_reached()):
+def wait_for_a_save(folder, last_step):
+    report = folder.with_suffix(".0")
+    while not (any(folder.glob(".saving-*")) or report.read_text().startswith(f"{last_step} ")):
         pass
 
 
@@ -190,8 +192,7 @@ def test_kills_in_a_row_all_end_on_the_undisturbed_curve(night, undisturbed, req
         rank = night.reached(run, dice.randrange(1, last - 6), rank=dice.randrange(2))
         for victim in victims.split(", "):
             if trial % 3 == 0 and rank.is_running():
-                report = night.folder / f"{run}.0"
-                wait_for_a_save(night.folder / run, lambda r=report: f"{last} " in r.read_text())
+                wait_for_a_save(night.folder / run, last)
             else:
                 time.sleep(dice.uniform(0, 0.05))
             if victim == "rank":
