@@ -85,7 +85,7 @@ class Curve:
 
     def add(self, source: Hashable, step: int, value: float) -> None:
         """Fold in what `source` logged for `step`, in place of anything that it logged before."""
-        cursor = self._cursor(source)
+        cursor = self._cursors.get(source) or self._cursor(source)
         if cursor.step >= step and self.has_passed(source, step):
             self.go_back(source, step)
         replaced = cursor.value if cursor.step == step else None
@@ -178,6 +178,8 @@ class Run:
         last = None
         for name, curve in self.curves.items():
             first = step + 1 if curve.is_at(source, step) and not whole_step else step
+            if whole_step and step == 1 and curve.has_passed(source, 1):
+                first = 0  # a fresh start. Only a curve that ends at step 0 is its baseline.
             cut = curve.go_back(source, first, remember=step > 1 and not restarted)
             if name == "loss":
                 last = cut

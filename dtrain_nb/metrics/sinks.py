@@ -20,7 +20,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from .gallery import save_video
-from .history import EVENTS_KEY, NOT_FINITE, reserved_names
+from .history import EVENTS_KEY, NOT_FINITE, metrics_files, reserved_names
 from .values import Sample, Video
 from ..runtime.errors import ConfigError, check_choice
 from ..runtime.world import current_world
@@ -57,7 +57,7 @@ def _as_json(value: Any) -> Any:
 class JsonlFile:
     """Appends entries to `metrics.jsonl` in `folder`, and saves their images beside it."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
+    def __init__(self, folder: Path, rank: int, ranks: int = 1) -> None:
         self._suffix = f".rank{rank}" if rank else ""
         self.path = folder / f"metrics{self._suffix}.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,6 +67,9 @@ class JsonlFile:
             self._file.seek(-1, 2)
             if self._file.read(1) != b"\n":
                 self._file.write(b"\n")
+        # The files of ranks that are absent now can't say which of their steps are taken again.
+        follows_others = rank == 0 and self._file.tell() and len(metrics_files(folder)) > 1
+        self._opening = [{"ranks": ranks}] if follows_others else []
 
     def write(self, entry: Entry) -> None:
         line: dict[str, Any] = _as_json(entry.numbers)
@@ -87,8 +90,9 @@ class JsonlFile:
         line = {f"{k}_" if k.rstrip("_") in reserved else k: v for k, v in line.items()}
         if entry.mark is not None:
             line["mark"] = entry.mark
-        if entry.events:
-            line[EVENTS_KEY] = _as_json(entry.events)
+        if self._opening or entry.events:
+            line[EVENTS_KEY] = _as_json(self._opening + entry.events)
+            self._opening = []
         self._file.write(json.dumps(own | line).encode() + b"\n")
 
     def _store(self, entry: Entry, name: str, index: int, sample: Sample) -> str:

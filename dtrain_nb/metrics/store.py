@@ -37,12 +37,13 @@ _RUNS_WITH_SAMPLES = 8
 class Store:
     """Runs by name, in the order in which they began. Hold `lock` to read them."""
 
-    def __init__(self, all_samples: bool = False) -> None:
+    def __init__(self, all_samples: bool = False, speeds: bool = True) -> None:
         self.lock = threading.RLock()
         self.runs: dict[str | None, Run] = {}
         self.cells: dict[Hashable, Progress] = {}  # those that are running, and have sent events
         self.version = 0  # grows with each change
         self._all_samples = all_samples
+        self._speeds = speeds  # whether to average them for a headline
         self._latest: str | None = None
         self._ended: tuple[Hashable, Progress] | None = None  # the latest cell to end
         self._sampled: dict[str | None, None] = {}  # the runs that have samples, the latest last
@@ -58,7 +59,7 @@ class Store:
                 self._load(deepcopy(event["replay"]), cell)
                 return None
             if cell not in self.cells:
-                self.cells[cell] = Progress()
+                self.cells[cell] = Progress(self._speeds)
             progress = self.cells[cell]
             progress.add(rank, event)
             if "restart" in event:

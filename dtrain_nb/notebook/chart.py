@@ -14,7 +14,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -160,9 +160,10 @@ class Plot:
         axes.set_xticks(ticks, _step_labels(ticks))
         axes.set_xlim(*limits)
         marks = {(*mark, line.colour) for line in lines for mark in line.marks}
-        for step, label, colour in sorted(marks):
-            if first <= step <= last:
-                self._mark(step, label, colour)
+        for step, group in groupby(sorted(marks), key=lambda mark: mark[0]):
+            _, numbers, colours = zip(*group, strict=True)
+            if first <= step <= last:  # marks of several runs would cover each other
+                self._mark(step, ",".join(numbers), colours[0] if len(colours) == 1 else GREY)
         self._canvas.draw()
         image = Image.fromarray(np.array(self._canvas.buffer_rgba()))
         return Drawing(image, left, limits, list(dict.fromkeys(self._notes)))
@@ -385,10 +386,11 @@ class Chart:
         whole = Image.new("RGBA", (columns * width, bottom + len(notes) * line))
         pen = ImageDraw.Draw(whole)
         font = ImageFont.load_default(12 * SCALE)
-        for index, drawing in enumerate(self.drawings.values()):
+        for index, (name, drawing) in enumerate(self.drawings.items()):
             left, top = index % columns * width, index // columns * height
             whole.paste(drawing.image, (left, top + above))
-            pen.text((left + line, top), "\n".join(titles[index]), GREY, font)
+            colour = self._top_colours[name] if len(self._shown) > 1 else GREY  # whose values
+            pen.text((left + line, top), "\n".join(titles[index]), colour, font)
         for index, (colour, note) in enumerate(notes):
             pen.text((line, bottom + index * line), note[:200].replace("→", "->"), colour, font)
         return whole

@@ -85,7 +85,7 @@ def _throughput(progress: Progress) -> list[str]:
 
 
 def headline(progress: Progress, ending: str = "") -> str:
-    """One line of plain text. Once the cell ends, `ending` is "done", "stopped" or "failed"."""
+    """One line of plain text. Once the cell ends, `ending` is from `Progress.ending`."""
     return " · ".join([_state(progress, ending), *_throughput(progress)])
 
 

@@ -85,7 +85,7 @@ def _find_files(path: Path) -> dict[Path, dict[int, Path]]:
         raise ConfigError(
             f"There is no metrics.jsonl in {path} or the folders in it. Pass a trainer's "
             "checkpoint_dir, or the folder of log_to. If it has only checkpoints, a Trainer that "
-            "resumes there writes their curves with its first step."
+            "resumes there writes their curves when its fit begins."
         )
     return found
 

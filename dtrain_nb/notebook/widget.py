@@ -6,6 +6,7 @@
 __all__ = ['Controls', 'LiveWidget']
 
 # %% ../../nbs/api/notebook/widget.ipynb #1d145b58
+import atexit
 import math
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -34,7 +35,8 @@ def _slider_end(last_step: int, total_steps: int | None) -> int:
     return min(end, total_steps) if total_steps and total_steps >= last_step else end
 
 # %% ../../nbs/api/notebook/widget.ipynb #e65959c7
-_DEAD = ".dtrain-live.jupyter-widgets-disconnected"
+_DISCONNECTED = "jupyter-widgets-disconnected"
+_DEAD = f".dtrain-live.{_DISCONNECTED}"
 _STYLE = (
     f'<div class="dtrain-dead" style="color:{RED}">'
     "This panel has lost its kernel, and shows the last state that it got.</div>"
@@ -186,6 +188,11 @@ class LiveWidget:
         if self._messages:
             self._messages.buttons.update(button.model_id for button in self.buttons.values())
             self._messages.on_new_page.add(on_new_page)
+            atexit.register(self._disconnect)
+
+    def _disconnect(self) -> None:
+        # The page adds this class itself after a restart or a kill, but not after a shutdown.
+        self._box.add_class(_DISCONNECTED)
 
     def _adopt(self, control: Any) -> None:
         control.observe(_in_thread(self._on_change), "value")
@@ -215,6 +222,7 @@ class LiveWidget:
         if self._messages:
             self._messages.buttons.difference_update(b.model_id for b in self.buttons.values())
             self._messages.on_new_page.discard(self._on_new_page)
+            atexit.unregister(self._disconnect)
             for control in self._inputs:
                 del self._messages.controls[control.model_id]
         owned = {self._box, self.controls.for_runs, self.parts["runs"], *self._box.children}

@@ -179,6 +179,16 @@ def curves_of(state: RunState) -> dict[str, Any] | None:
     return logger.run_state() if state in _followed else state.curves
 
 
+def _set_aside() -> None:
+    """Another trainer or loop logs from now on. The former trainer takes its curves along."""
+    for former in list(_followed):
+        former.curves = curves_of(former)
+        leave_run(former)
+
+
+logger.before_leaving.add(_set_aside)
+
+
 def follow_run(state: RunState, name: str | None, settings: dict[str, Any]) -> None:
     """Make this the run that `log` adds to, with the curves that it has so far."""
     logged_as = state.loaded_name if name is None else name
@@ -187,9 +197,7 @@ def follow_run(state: RunState, name: str | None, settings: dict[str, Any]) -> N
     if is_followed(state, name):
         logger.start_run(logged_as, settings, state.step)
         return
-    for former in list(_followed):
-        former.curves = curves_of(former)
-        leave_run(former)
+    _set_aside()
     logger.start_run(logged_as, settings, state.step)
     _followed[state] = name
     if state.step:

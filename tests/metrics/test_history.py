@@ -10,6 +10,7 @@ import random
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -278,3 +279,81 @@ def test_load_runs_needs_no_torch():
     code += "; assert 'torch' not in sys.modules"
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=FIRST_RELEASE.parents[2])
     assert b"4 at step 4" in shown
+
+
+@pytest.mark.parametrize("name", ["a", None])
+@pytest.mark.parametrize("then", ["save", "fit", "other trainer"])
+def test_another_loop_in_between_gets_into_neither_a_trainers_curves_nor_its_checkpoint(name, then):
+    store = fresh_rank()
+    trainer = make(name=name)
+    trainer.fit(3)
+    for step in (1, 2):
+        log(step, loss=99.0)
+    if then == "save":
+        trainer.save()
+    else:
+        if then == "other trainer":
+            make("other", name="b").fit(1)
+        assert trainer.fit(4)["loss"] == store.runs[name].as_lists()["loss"]["value"]
+    store = fresh_rank()
+    losses = make().fit(5)["loss"]
+    assert list(store.runs) == [name] and store.as_dict()["loss"]["value"] == losses
+    assert load_runs("run")[name or "run"].curves["loss"]["value"] == losses
+
+
+def test_a_new_trainer_replaces_step_0_of_a_loop_and_keeps_its_own_baseline():
+    store = fresh_rank()
+    for step in range(3):
+        log(step, loss=99.0, lr=99.0)
+    trainer = make()
+    log(0, fid=9.0)
+    trainer.fit(2)
+    steps = {name: store.as_dict()[name]["step"] for name in ("loss", "lr", "fid")}
+    assert steps == {"loss": [1, 2], "lr": [1, 2], "fid": [0, 2]}
+
+
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_a_fit_with_nothing_to_do_leaves_the_checkpoints_curves_to_the_next(name):
+    fresh_rank()
+    make(name="first").fit(4)
+    Path("run/metrics.jsonl").unlink()  # as on a machine that resumes from `remote`
+    fresh_rank()
+    trainer = make(name=name)
+    trainer.fit(4)
+    make("other")
+    losses = trainer.fit(6)["loss"]
+    assert load_runs("run")[name].curves["loss"]["value"] == losses
+
+
+def run_job(monkeypatch, ranks, steps, value, name):
+    """Each rank logs `value` plus its number. The last one gets a step further than the first."""
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    for rank in reversed(range(ranks)):
+        monkeypatch.setenv("RANK", str(rank))
+        fresh_rank()
+        log_to("run")
+        for step in range(steps.start, steps.stop + rank):
+            log(step, **{name: value + rank})
+    time.sleep(0.002)  # the files' clock counts milliseconds
+
+
+@pytest.mark.parametrize("name", ["loss", "reward"])
+@pytest.mark.parametrize("first", [2, 4, 5])
+def test_a_resume_on_fewer_ranks_averages_nothing_of_the_absent_ones(monkeypatch, name, first):
+    run_job(monkeypatch, 2, range(1, 5), 10, name)
+    run_job(monkeypatch, 1, range(first, 7), 20, name)
+    run_job(monkeypatch, 1, range(1, 2), 0, "fid")  # an old step's evaluation cuts no other curve
+    run_job(monkeypatch, 2, range(7, 8), 30, name)
+    values = load_runs("run")["run"].curves[name]["value"]
+    assert values == [10.5] * (first - 1) + [20] * (7 - first) + [30.5, 31]
+
+
+def test_a_baseline_in_a_sweep_leaves_the_previous_run_alone():
+    store = fresh_rank()
+    for name in ("a", "b"):
+        trainer = make(f"sweep/{name}", name=name)
+        log(0, eval_loss=99.0)
+        trainer.fit(4)
+    assert store.as_dict("a")["eval_loss"]["step"] == [2, 4]
+    runs = load_runs("sweep").values()
+    assert [run.curves["eval_loss"]["step"] for run in runs] == [[0], [2, 4]] * 2

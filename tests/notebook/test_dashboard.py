@@ -1,6 +1,7 @@
 import io
 import math
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from dtrain_nb.metrics.store import Store
 from dtrain_nb.notebook import chart
 from dtrain_nb.notebook.dashboard import Dashboard
 from dtrain_nb.notebook.panel import View
+from dtrain_nb.pool.named.remote import Link
 from tests.kernel import eventually
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -97,6 +99,27 @@ def test_an_interrupt_is_no_failure():
     dashboard = Watched()
     dashboard.log(1, loss=1.0)
     assert "stopped after" in dashboard.ended(KeyboardInterrupt())["text/plain"]
+
+
+@pytest.mark.parametrize("ending", ["detached", "failed"])
+def test_leaving_a_named_pool_is_no_failure_unlike_losing_it(ending):
+    dashboard = Watched()
+    dashboard.log(1, loss=1.0)
+    ours, keepers = socket.socketpair()
+    with keepers:
+        link = Link(ours, "night")
+        link._unfinished.add(dashboard)
+        if ending == "detached":
+            link.detach()
+    (still,) = eventually(lambda: list(dashboard.outputs.values()))
+    assert f"{ending} after" in still["text/plain"]
+
+
+def test_marks_of_two_runs_at_one_step_share_a_label():
+    plot, steps = chart.Plot(), np.arange(3)
+    lines = [chart.Line(steps, steps, c, marks=[(1, n)]) for c, n in [(BLUE, "1"), (ORANGE, "2")]]
+    plot.draw(lines, View())
+    assert [text.get_text() for text in plot._axes.texts] == ["1,2"]
 
 
 def test_buttons_send_requests_and_say_when_nothing_takes_them():

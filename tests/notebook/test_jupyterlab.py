@@ -522,7 +522,7 @@ import os
 os.getpid()"""
 
 
-@pytest.mark.parametrize("how", ["restart", "kill"])
+@pytest.mark.parametrize("how", ["restart", "kill", "shutdown"])
 def test_a_panel_that_loses_its_kernel_drops_its_time_left_and_its_buttons(lab, how):
     with another_kernel(lab, f"{how}.ipynb"):
         output = lab.run(DRAW_A_PANEL)
@@ -531,6 +531,8 @@ def test_a_panel_that_loses_its_kernel_drops_its_time_left_and_its_buttons(lab, 
         lab.wait_until_idle()
         if how == "restart":
             lab.page.evaluate(f"{PANEL}.sessionContext.restartKernel()")
+        elif how == "shutdown":
+            lab.page.evaluate(f"{PANEL}.sessionContext.shutdown()")
         else:
             os.kill(int(output.locator(".jp-OutputArea-executeResult pre").inner_text()), 9)
             lab.page.locator(".jp-Dialog").get_by_role("button").last.click()

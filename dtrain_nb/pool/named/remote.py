@@ -20,6 +20,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from ...metrics.progress import Detached
 from ..launch.nodes import versions
 from ..launch.processes import Environment, start_process
 from . import registry
@@ -180,10 +181,14 @@ class Link:
                 while True:
                     self._take_message()
         finally:
+            has_left = not self.is_open  # otherwise the keeper has gone
             self.detach()
             self._sender.close()
         for screen in self._unfinished:  # so that no dashboard stays live
-            screen.finish(DtrainError(f"This kernel has left the pool {self.name!r}."))
+            if has_left:
+                screen.finish(Detached(f"This kernel has left the pool {self.name!r}."))
+            else:
+                screen.finish(DtrainError(f"The pool {self.name!r} has ended."))
         self._screens.clear()
 
     def _take_message(self) -> None:
