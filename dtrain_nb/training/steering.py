@@ -239,7 +239,12 @@ def between_steps(
     if ending:
         raise SystemExit(TERMINATED)
     if events.PAUSE in requests:
-        _run_cells_and_mark(step)
+        try:
+            _run_cells_and_mark(step)
+        except KeyboardInterrupt:
+            # A pool that ends interrupts a pause. Only the next boundary can save this loop.
+            if events.TERMINATE not in inbox.pending:
+                raise
     if stop:
         inbox.pending.add(events.STOP)  # an outer loop, over epochs say, must hear of it too
         announce_stop()

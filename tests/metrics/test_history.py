@@ -327,6 +327,7 @@ def test_a_fit_with_nothing_to_do_leaves_the_checkpoints_curves_to_the_next(name
 
 def run_job(monkeypatch, ranks, steps, value, name):
     """Each rank logs `value` plus its number. The last one gets a step further than the first."""
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)  # other tests do that
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     for rank in reversed(range(ranks)):
         monkeypatch.setenv("RANK", str(rank))

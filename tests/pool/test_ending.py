@@ -3,6 +3,7 @@
 import psutil
 
 from dtrain_nb import Pool
+from dtrain_nb.pool.output import Screen
 from tests.kernel import eventually
 from tests.pool.launch.test_processes import gone
 from tests.pool.night import kill, losses, saved_steps, value_of
@@ -56,6 +57,6 @@ def test_closing_a_pool_saves_a_loop_of_your_own(tmp_path, no_preload):
         pool.run("checkpointer = Checkpointer(folder, {'values': state})")
         pool.run(loop, background=True)
         seen = pool.pull("step")
-        eventually(lambda: pool.status()[0].state == "busy")
+        pool._session.submit("__import__('time').sleep(600)", Screen())  # it ends in a pause
     (saved,) = saved_steps(tmp_path)
     assert saved >= seen and not (tmp_path / "after").exists()

@@ -282,10 +282,14 @@ def _finish_step(rank: Rank, marker: Path) -> None:
     rank.ending = True
     rank.queue.put(None)  # wakes a paused loop
     saving[0].deliver(events.TERMINATE)
-    number = rank.task.number
-    if number is not None and (rank.paused or rank.debugger.waiting):
-        rank.interrupt(number)
+    interrupted = None
     while saving[0].listens(events.TERMINATE) and saving[0] in list(rank.scopes.values()):
+        # A cell may be about to start, and a signal just before a blocking call doesn't wake it.
+        number = rank.task.number
+        is_due = number != interrupted or number == rank.task.to_stop
+        if number is not None and is_due and (rank.paused or rank.debugger.waiting):
+            interrupted = number
+            rank.interrupt(number)
         time.sleep(0.02)
 
 
