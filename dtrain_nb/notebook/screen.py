@@ -139,8 +139,7 @@ class CellScreen(Screen):
                 self._events.register("pre_run_cell", self._follow_rerun)
 
     def finish(self, error: BaseException | None) -> None:
-        is_failure = error is not None and not isinstance(error, KeyboardInterrupt)
-        if is_failure and self._background:  # no one may be waiting to raise it
+        if error and self._background:  # no one may be waiting to raise it
             self.write("stderr", f"{error}\n")
         with self._lock:
             self._dashboard.finish(error, attended=not self.is_unattended)
