@@ -4368,6 +4368,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'dtrain_nb/pool/named/keeper.py'),
                                              'dtrain_nb.pool.named.keeper.KeptPool.__init__': ( 'api/pool/named/keeper.html#keptpool.__init__',
                                                                                                 'dtrain_nb/pool/named/keeper.py'),
+                                             'dtrain_nb.pool.named.keeper.KeptPool._last_job': ( 'api/pool/named/keeper.html#keptpool._last_job',
+                                                                                                 'dtrain_nb/pool/named/keeper.py'),
                                              'dtrain_nb.pool.named.keeper.KeptPool.activity': ( 'api/pool/named/keeper.html#keptpool.activity',
                                                                                                 'dtrain_nb/pool/named/keeper.py'),
                                              'dtrain_nb.pool.named.keeper.KeptPool.close': ( 'api/pool/named/keeper.html#keptpool.close',

@@ -41,7 +41,7 @@ def _list(options: argparse.Namespace) -> int:
 # %% ../../nbs/api/cli/pools.ipynb #aaa9fb0d
 def _stop(options: argparse.Namespace) -> int:
     name = options.name
-    _ask(name, "status")
+    _ask(name, "status")  # an unknown name raises here, before anything is announced
     print("Stopping. A trainer with checkpoints first finishes its step and saves.", flush=True)
     print(_ask(name, "stop"), end="")
     registry.wait_until_gone(name)

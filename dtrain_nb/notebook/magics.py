@@ -62,7 +62,8 @@ def _satisfies(running: Spec, asked: Spec, only_given: bool) -> bool:
     nodes = running.nodes + running.missing_nodes
     if only_given:  # a named pool's name says enough
         asked = replace(asked, devices=asked.devices or running.devices)
-        asked.nodes = nodes if asked.nodes == 1 else asked.nodes
+        if asked.nodes == 1:
+            asked.nodes = nodes
     return (
         asked.num_processes in (None, running.num_processes)
         and asked.device in ("auto", running.device)
@@ -277,7 +278,14 @@ def distributed(notebook: Notebook, options: Namespace, cell: str) -> None:
             earlier.raise_if_failed()
         label = notebook.next_label()
         job = session.submit(
-            cell, screen, options.ranks, names, label, 2, options.profile, restarts
+            cell,
+            screen,
+            options.ranks,
+            names,
+            label,
+            first_line=2,
+            profile=options.profile,
+            restarts=restarts,
         )
     if options.background:
         notebook.put_in_background(BackgroundCell(job, screen, cell))

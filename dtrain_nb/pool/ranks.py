@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from .cluster import Cluster, P, R, Task, is_count
+from .cluster import CLOSED, Cluster, P, R, Task, is_count
 from .job import Arguments, Job, Restarts, by_blame, choose_rank
 from .launch.processes import Environment
 from .output import Output, Screen, Stopped
@@ -168,15 +168,12 @@ def _ask(cluster: Cluster, rank: int, busy: bool, task: Callable[..., Any], *arg
     return reply.value.value if isinstance(reply.value, Outcome) else None
 
 # %% ../../nbs/api/pool/ranks.ipynb #644892d9
-_CLOSED = "the pool was closed"
-
-
 def _close(cluster: Cluster, jobs: Jobs, owner: int) -> None:
     if os.getpid() == owner:  # a forked child doesn't own the ranks
         try:
-            jobs.abandon(_CLOSED, finish_step=True)
+            jobs.abandon(CLOSED, finish_step=True)
         finally:
-            cluster.close(_CLOSED)
+            cluster.close()
 
 
 class Ranks:
@@ -304,7 +301,7 @@ class Ranks:
         job = self.jobs.current
         if job is None or job.settled.is_set():
             return
-        job.abandon(_CLOSED, finish_step=True)
+        job.abandon(CLOSED, finish_step=True)
         notice_at = time.monotonic() + 2
         try:
             while not job.settled.wait(0.05):

@@ -169,7 +169,7 @@ class Session:
             self._inherited_models = _introduce(self.mirror)
 
     def _protect_running_model(self, names: Names) -> None:
-        """Run All in a new kernel comes to the cell that built the model, while it trains."""
+        """Refuse, once, a cell that rebuilds a model while an earlier kernel's cell trains it."""
         rebuilt = self._inherited_models & (names.stored | names.perhaps_stored)
         self._inherited_models -= rebuilt
         if rebuilt and self.jobs.is_paused():

@@ -52,21 +52,31 @@ class KeptPool:
 
     def last_source(self) -> str | None:
         """The code of the last cell."""
-        _, source = self.ranks.jobs.last_cell or (None, None)
+        if self.ranks.jobs.last_cell is None:
+            return None
+        _, source = self.ranks.jobs.last_cell
         return source
+
+    def _last_job(self) -> Job | None:
+        if self.ranks.jobs.last_cell is None:
+            return None
+        job, _ = self.ranks.jobs.last_cell
+        return job
 
     def follow(self, screen: Screen) -> Job:
         """Show the last cell and the curves on `screen`, and return that cell's job."""
-        assert self.ranks.jobs.last_cell and isinstance(screen, KeptScreen)
-        job, _ = self.ranks.jobs.last_cell
+        job = self._last_job()
+        assert job and isinstance(screen, KeptScreen)
         _screen_of(job).move_to(screen)
         return job
 
     def activity(self) -> str:
         """What the pool is doing, in a few words."""
+        if self.state() == "new":
+            return "starting"
         if self.state() != "started":
-            return "starting" if self.state() == "new" else "ending"
-        job, _ = self.ranks.jobs.last_cell or (None, "")
+            return "ending"
+        job = self._last_job()
         if job and not job.has_ended():
             if not self.ranks.is_alive():
                 return "restarting"
@@ -85,7 +95,7 @@ class KeptPool:
         """End the ranks, and return what a running cell printed last."""
         if not self._is_open:
             return ""
-        job, _ = self.ranks.jobs.last_cell or (None, "")
+        job = self._last_job()
         if job is None or job.has_ended():
             self.ranks.close()
             return ""
@@ -197,6 +207,7 @@ def _keep(name: str) -> None:
     sys.stdout = _KernelStdout(keeper)
     builtins.input = kernel_input
     events.while_waiting.add(check_call)
+    # In a thread, since the signal may come while the main one holds the event's lock.
     signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=keeper.ending.set).start())
     keeper.run(incoming)
 
