@@ -120,8 +120,9 @@ def load_sharded(
     *,
     subfolder: str | None = None,  # The part of a pipeline, such as "transformer"
     revision: str | None = None,  # A branch, tag or commit on the hub
-    dtype: torch.dtype | None = None,  # Of the weights: fp32, or with `lora` the compute dtype
+    dtype: torch.dtype | None = None,  # Of the weights: fp32, or if frozen the compute dtype
     lora: Any = None,  # A peft config. The adapter trains in fp32, and the rest is frozen.
+    frozen: bool = False,  # Nothing trains, as in a teacher or a reference
     config: Mapping[str, Any] | None = None,  # Settings to change, such as {"rope_theta": 1e6}
     variant: str | None = None,  # Which set of files to read, such as "fp16"
 ) -> Any:
@@ -135,6 +136,9 @@ def load_sharded(
         model, weights, found = open_pretrained(model_class, source, config)
         if lora is not None:
             meta_model.add_adapter(model, lora)
+        if frozen:
+            model.requires_grad_(False)
+        if frozen or lora is not None:
             dtype = dtype or options.mixed_precision_dtype
         dtype = dtype or torch.float32
         meta_model.set_storage_dtype(model, dtype, frozen_only=lora is not None)
