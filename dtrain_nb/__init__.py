@@ -18,6 +18,7 @@ _HOMES = {
     "RankError": "runtime.errors",
     "SequenceParallel": "attention.parallel",
     "Trainer": "training.trainer",
+    "adapters_off": "models.adapters",
     "between_steps": "training.steering",
     "causal_lm_loss": "training.objectives.language",
     "check_parity": "training.parity",
@@ -28,7 +29,7 @@ _HOMES = {
     "encode_videos": "data.visual.encoding",
     "export_pretrained": "checkpoint.export.pretrained",
     "flow_matching_loss": "training.objectives.diffusion",
-    "fsdp_wrapper": "sharding.wrapper",
+    "fsdp_wrapper": "sharding.wrapping.wrapper",
     "gathered": "sharding.gathering",
     "global_mean": "training.accumulation",
     "init_distributed": "runtime.world",
@@ -57,6 +58,7 @@ __all__ = [
     "RankError",
     "SequenceParallel",
     "Trainer",
+    "adapters_off",
     "between_steps",
     "causal_lm_loss",
     "check_parity",
@@ -93,6 +95,7 @@ if TYPE_CHECKING:
     from .data.text.encoding import encode_text
     from .data.visual.encoding import encode_images, encode_videos
     from .metrics.logger import log, log_to
+    from .models.adapters import adapters_off
     from .models.diffusion import DiffusionFamily
     from .notebook.saved_runs import load_runs
     from .pool.pool import Pool, launch
@@ -102,7 +105,7 @@ if TYPE_CHECKING:
     from .sharding.gathering import gathered
     from .sharding.loading.loader import load_sharded
     from .sharding.planner.planner import plan_memory
-    from .sharding.wrapper import fsdp_wrapper
+    from .sharding.wrapping.wrapper import fsdp_wrapper
     from .training.accumulation import global_mean
     from .training.ema import EMA
     from .training.objectives.diffusion import ddpm_loss, flow_matching_loss

@@ -44,6 +44,7 @@ website:
       - section: Models
         contents:
           - guide/loading.ipynb
+          - guide/adapters.ipynb
           - guide/sharding.ipynb
           - guide/sequence_parallel.ipynb
           - guide/checkpoints.ipynb

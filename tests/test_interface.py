@@ -52,6 +52,7 @@ CALLS = {
     "Trainer.evaluate": "data",
     "Trainer.stop": "",
     "Trainer.save": "",
+    "adapters_off": "model",
     "between_steps": "checkpointer step",
     "causal_lm_loss": "model batch",
     "check_parity": "build_model batch loss_fn fsdp_config * sequence_parallel tolerance",

@@ -23,7 +23,7 @@ from . import hyperparameters, writer
 from .hyperparameters import Texts
 from .reader import open_intact
 from .recipes import recipes_in
-from .resuming import check_fully_loaded, load_state
+from .resuming import check_fully_loaded, load_state, note_optimizers
 from dtrain_nb.checkpoint.snapshot import (
     DivergedError,
     Snapshot,
@@ -76,6 +76,7 @@ class _StateGuard:
         for entry, item in state.items():
             kind_of(entry, item)
         hyperparameters.given_in(state, folder)
+        note_optimizers(state)
         self.note_extremes(state)
 
     def note_extremes(self, state: Mapping[str, Any]) -> None:

@@ -29,7 +29,7 @@ from dtrain_nb.checkpoint.storage.tensors import (
     spec_of,
 )
 from ..models.quantized import STORED, dequantize_rows, quantized_layers
-from ..models.wrappers import clean_name, unwrap
+from ..models.wrappers import adapter_parameters, clean_name, unwrap
 from ..runtime.errors import CheckpointError, ConfigError
 from ..runtime.tensors import local_part
 
@@ -233,6 +233,7 @@ def _trained(state: Mapping[str, Any]) -> set[int]:
     for value in state.values():
         if isinstance(value, nn.Module):
             found.update(id(p) for p in named_parameters(value).values() if p.requires_grad)
+            found.update(map(id, adapter_parameters(value)))  # an inactive one is no base weight
         elif isinstance(inner_optimizer(value), Optimizer):
             found.update(id(p) for p, slots in value.state.items() if slots)
     return found

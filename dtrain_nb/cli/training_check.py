@@ -22,7 +22,7 @@ from ..runtime.errors import DtrainError
 from ..runtime.tensors import whole_tensor
 from ..runtime.world import init_distributed
 from ..sharding.config import FSDPConfig
-from ..sharding.wrapper import fsdp_wrapper
+from ..sharding.wrapping.wrapper import fsdp_wrapper
 from ..training.objectives.language import causal_lm_loss
 from ..training.trainer import Trainer
 

@@ -6,7 +6,7 @@
 __all__ = ['speed_up_lora']
 
 # %% ../../nbs/api/models/lora.ipynb #46f4efc0
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -51,9 +51,9 @@ def _forward(layer: Any, stock: Callable[..., Tensor], /, *args: Any, **kwargs: 
     return torch.addmm(rows, hidden, second.T, alpha=scale).view_as(output)
 
 
-def speed_up_lora(model: nn.Module) -> None:
-    """Give the LoRA layers of `model` that wrap a linear layer the faster forward, in place."""
-    for layer in model.modules():
+def speed_up_lora(layers: Iterable[nn.Module]) -> None:
+    """Give the linear LoRA layers among `layers` the faster forward, in place."""
+    for layer in layers:
         kind = type(layer)
         if (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear"):
             wrap(layer, "forward", partial(_forward, layer))

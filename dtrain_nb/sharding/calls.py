@@ -9,7 +9,7 @@ __all__ = ['guard_outputs', 'Boundary', 'install']
 import copyreg
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
@@ -68,8 +68,8 @@ def _require_trainable(model: nn.Module, groups: list[Any], ranks: int) -> None:
                 name = next(name for name, p in model.named_parameters() if p is parameter)
                 raise ConfigError(
                     f"{name} is trainable but not sharded, so nothing would average its "
-                    "gradients. Add adapters and layers before fsdp_wrapper, or with "
-                    "load_sharded(lora=...), and keep ignored modules frozen."
+                    "gradients. If it was added after sharding, call fsdp_wrapper(model) again on "
+                    "every rank, and then make the optimizer. Keep ignored modules frozen."
                 )
 
 # %% ../../nbs/api/sharding/calls.ipynb #e098338c
@@ -176,6 +176,10 @@ class Boundary:
     """What happens around each call of a sharded model that computes in `dtype`."""
 
     generating = False  # inside `generate`, which is one call as a whole
+    has_run = False
+    is_changing = False  # inside one of peft's methods that add or delete adapters
+    unsharded: set[nn.Parameter]  # they stay whole on each rank
+    fsdp_options: dict[str, Any]  # with which its units were sharded
 
     def __init__(
         self,
@@ -193,6 +197,7 @@ class Boundary:
         self.streamer, self.modulation, self.gatherer = streamer, modulation, gatherer
         self.on_host = streamer.shards.union(modulation.weights if modulation else ())
         self.groups = fsdp_state.parameter_groups(model)
+        self.modules = set(model.modules())
         self.dtypes_when_sharded = _trainable_dtypes(self.groups)
         self.casts = _Casts(model, dtype)
         self.operands = precision.MixedOperands()
@@ -231,6 +236,15 @@ class Boundary:
 
     def prepare(self) -> None:
         """Clean up after the last pass, and check that the model is still as it was sharded."""
+        self.clean_up()
+        _require_same_weights(self.groups, self.dtypes_when_sharded)
+        self.streamer.begin_pass()
+        if torch.is_grad_enabled():
+            _require_trainable(self.model, self.groups, self.world.size)
+            fsdp_state.notice_unfrozen(self.groups)
+
+    def clean_up(self) -> None:
+        """Free what the last pass has left."""
         # A pass may have failed where no pool cleans up, as when the error was caught.
         if fsdp_state.in_mid_pass(self.model) and fsdp_state.current_backward() == -1:
             if self.reducer:
@@ -239,11 +253,15 @@ class Boundary:
                 message = "The last backward of this model failed, so its gradients were dropped."
                 warnings.warn(message, stacklevel=1)
         self.reshard_stale()
-        _require_same_weights(self.groups, self.dtypes_when_sharded)
-        self.streamer.begin_pass()
-        if torch.is_grad_enabled():
-            _require_trainable(self.model, self.groups, self.world.size)
-            fsdp_state.notice_unfrozen(self.groups)
+
+    def follow_change(self, added: Iterable[nn.Module]) -> None:
+        """The model's groups have gained or lost shards, and it has the `added` modules."""
+        self.modules = set(self.model.modules())
+        self.succeeded.clear()  # a new layer may need its operands fixed
+        self.gatherer.find_adapters()
+        if self.reducer:
+            self.reducer.find_shards()
+        _guard_modules(self, added)
 
     @contextmanager
     def _fixing_operands(self) -> Iterator[None]:
@@ -254,6 +272,7 @@ class Boundary:
         with mode if needed else nullcontext():
             yield
         self.succeeded.add(training)
+        self.has_run = True
         if mode.has_gathered and training:
             for shard in fsdp_state.shards_in(self.groups):
                 if shard.requires_grad and "_watched" not in vars(shard):
@@ -347,7 +366,7 @@ def _guard_cast(
     trials = [(old, convert(torch.empty(0, dtype=old, device=device))) for old, device in kinds]
     casts = {new.dtype for old, new in trials if new.dtype != old}
     # FSDP fixes its dtypes at the first pass. Until then a frozen model may be cast.
-    if casts and (boundary.succeeded or any(p.requires_grad for p in shards)):
+    if casts and (boundary.has_run or any(p.requires_grad for p in shards)):
         if casts != {boundary.dtype}:
             raise ConfigError(
                 f"A sharded model can't be cast to {casts.pop()}: it computes in {boundary.dtype}. "
@@ -358,6 +377,16 @@ def _guard_cast(
             return module
         convert = partial(Tensor.to, device=moves.pop())  # the move without the cast
     return apply(lambda tensor: tensor if tensor in boundary.on_host else convert(tensor))
+
+
+def _guard_modules(boundary: Boundary, modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if next(module.parameters(), None) is None:
+            continue
+        wrap_conversions(module, partial(_guard_cast, boundary, module))
+        for name in _RESIZING:
+            if hasattr(type(module), name):  # a model inside, such as peft's base model
+                replace(module, name, partial(_refuse, name))
 
 # %% ../../nbs/api/sharding/calls.ipynb #8715aca8
 def _pickle_shard(tensor: DTensor) -> Any:
@@ -410,13 +439,7 @@ def install(boundary: Boundary) -> None:
     vars(model)["_boundary"] = boundary
     refused = tuple(name for name in _REFUSED if name == "__deepcopy__" or hasattr(model, name))
     model.__class__ = _sharded_class(type(model).__bases__[-1], refused)
-    for module in model.modules():
-        if next(module.parameters(), None) is None:
-            continue
-        wrap_conversions(module, partial(_guard_cast, boundary, module))
-        for name in _RESIZING:
-            if hasattr(type(module), name):  # a model inside, such as peft's base model
-                replace(module, name, partial(_refuse, name))
+    _guard_modules(boundary, model.modules())
     for group in boundary.groups:
         fsdp_state.show_copies_when_needed(group)
     if hasattr(model, "generate") and stock_names(unwrap(model), "transformers"):

@@ -31,10 +31,15 @@ class Compiled:
 
     def __init__(self, function: Any, name: str) -> None:
         torch_tracing.recompute_inside_functions()
+        self.function, self.name = function, name
+        self.restart()
+
+    def restart(self) -> None:
+        """Drop all that was compiled, and compile again at the next call."""
+        function = self.function
         # The compiler keeps its versions on the code object, and its shape history by name.
         code = function.__code__.replace(co_name=f"block_{next(_copies)}")
         self.compiled = torch.compile(FunctionType(code, function.__globals__))
-        self.name = name
         self.allow_breaks = False
         self.at_limit = False
 

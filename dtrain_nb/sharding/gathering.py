@@ -7,7 +7,7 @@ __all__ = ['SMALL_ADAPTERS', 'root_adapters', 'Gatherer', 'boundaries_in', 'gath
 
 # %% ../../nbs/api/sharding/gathering.ipynb #26ac247b
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -29,10 +29,17 @@ from ..runtime.world import World
 SMALL_ADAPTERS = 200_000_000  # parameters
 
 
-def root_adapters(blocks: list[nn.Module]) -> set[nn.Parameter]:
+def root_adapters(
+    model: nn.Module, blocks: list[nn.Module], unsharded: Collection[nn.Parameter]
+) -> set[nn.Parameter]:
     """The adapters' parameters in `blocks` that are all-gathered with the root."""
-    found = {parameter for block in blocks for parameter in adapter_parameters(block)}
-    return found if sum(parameter.numel() for parameter in found) <= SMALL_ADAPTERS else set()
+    adapters = adapter_parameters(model)
+    in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+    root_weights = set(model.parameters()).difference(in_blocks, adapters, unsharded)
+    found = adapters & in_blocks
+    if root_weights and sum(parameter.numel() for parameter in found) <= SMALL_ADAPTERS:
+        return found
+    return set()
 
 # %% ../../nbs/api/sharding/gathering.ipynb #412c580d
 class _Probe:
@@ -60,24 +67,28 @@ class Gatherer:
 
     is_holding = False  # inside `gathered`
 
-    def __init__(
-        self, model: nn.Module, blocks: list[nn.Module], has_adapters: bool, world: World
-    ) -> None:
-        self.model, self.world = model, world
-        self.has_adapters = has_adapters  # whether the root has parameters inside the blocks
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], world: World) -> None:
+        self.model, self.units, self.world = model, blocks, world
         self.root = fsdp_state.own_group(model)
         self.blocks = [fsdp_state.own_group(block) for block in blocks]
         self.groups = fsdp_state.parameter_groups(model)
         self.carried: set[Any] = set()
         self.is_showing = False  # whether the carried blocks have their whole weights
         self._writes = -1  # to the shards, when they were last all-gathered for `gathered`
-        self._probe = _Probe([])
+        self.find_adapters()
         self._begin_backward = fsdp_state.backward_hook(model)
         for block, group in zip(blocks, self.blocks, strict=True):
             fsdp_state.skip_hooks(block, partial(self._skips, group))
             block.register_forward_hook(self._after_block)
         if self.root:
             fsdp_state.follow_gathering(self.root, self.show)
+
+    def find_adapters(self) -> None:
+        """Note whether the root has parameters inside the blocks."""
+        in_blocks = {parameter for unit in self.units for parameter in unit.parameters()}
+        in_root = fsdp_state.shards_in([self.root]) if self.root else []
+        self.has_adapters = not in_blocks.isdisjoint(in_root)
+        self._probe = _Probe([])  # it may hold a deleted adapter
 
     def _skips(self, group: Any) -> bool:
         return self.is_showing and group in self.carried

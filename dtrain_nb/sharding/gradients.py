@@ -57,13 +57,17 @@ class Reducer:
     ) -> None:
         self.model, self.config, self.mesh, self.device = model, config, mesh, device
         self.groups = fsdp_state.parameter_groups(model)
-        self.shards = fsdp_state.shards_in(self.groups)
         self.gathered: list[Tensor] = []  # used outside their blocks since the last reduction
         self._backward = -1  # the number of the last backward pass that was seen
-        self.forget()
+        self.find_shards()
         fsdp_state.reduce_in_order(model)
         for group in self.groups:
             fsdp_state.before_reduction(group, self._fill)
+
+    def find_shards(self) -> None:
+        """Begin anew, with the shards that the groups have now."""
+        self.shards = fsdp_state.shards_in(self.groups)
+        self.forget()
 
     def forget(self) -> None:
         """Drop what a failed step has left."""

@@ -20,9 +20,10 @@ from ..checkpoint.storage.files import some
 from ..checkpoint.writer import wait_for_copies
 from ..runtime import optimizer_hooks
 from ..runtime.errors import CheckedAttributes, ConfigError
-from ..runtime.events import uninterrupted
+from ..runtime.events import after_model_change, uninterrupted
 from ..runtime.internals.torch_state import foreach_lerp_
 from ..runtime.tensors import local_part, shard_like, sum_dtype
+from ..sharding.optimizers import is_replaced_by_shard
 from .modules import reshard, trainable_parameters
 
 # %% ../../nbs/api/training/ema.ipynb #d94b9374
@@ -49,8 +50,8 @@ def _move_averages(pairs: Pairs, decay: float) -> None:
 def _require_same_parameters(model: nn.Module, known: Mapping[str, nn.Parameter]) -> None:
     if any(known.get(name) is not p for name, p in trainable_parameters(model).items()):
         raise ConfigError(
-            "The model's parameters were replaced, or it has new ones. Build the EMA after "
-            "wrapping, and after adding adapters."
+            "The model's parameters were replaced, or it has new ones. Build the EMA again, "
+            "after wrapping."
         )
 
 
@@ -95,6 +96,7 @@ class EMA(CheckedAttributes):
             raise ConfigError("The model has no trainable parameter to average.")
         _emas.add(self)
         optimizer_hooks.start_ema.add(_add_unfrozen)
+        after_model_change.add(self._follow_model)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "decay" and not (isinstance(value, int | float) and 0 <= value < 1):
@@ -120,9 +122,10 @@ class EMA(CheckedAttributes):
         """Inside this block the model has the averaged weights, for sampling or export."""
         self._check()
         wait_for_copies()
-        live = [weight.to("cpu", copy=True) for _, weight in self._pairs()]
+        pairs = self._pairs()
+        live = [(weight.to("cpu", copy=True), weight) for _, weight in pairs]
         try:
-            self._put([average for average, _ in self._pairs()], applied=True)
+            self._put(pairs, applied=True)
             yield
         finally:
             self._put(live, applied=False)
@@ -148,15 +151,26 @@ class EMA(CheckedAttributes):
                 self.weights[name] = _first_average(self._parameters[name])
             self.weights[name].copy_(shard_like(value, self.weights[name]))
 
+    def _follow_model(self) -> None:
+        """Drop the averages of a deleted adapter, and know a new one. Names may have changed."""
+        averages = {self._parameters[name]: average for name, average in self.weights.items()}
+        if any(map(is_replaced_by_shard, averages)):  # built too early, which `_check` will say
+            return
+        self._parameters = named_parameters(self.model)
+        self.weights.clear()
+        for name, parameter in self._parameters.items():
+            if parameter in averages:
+                self.weights[name] = averages[parameter]
+
     def _pairs(self) -> Pairs:
         return [(local_part(x), local_part(self._parameters[n])) for n, x in self.weights.items()]
 
     @torch.no_grad()
-    def _put(self, values: list[torch.Tensor], applied: bool) -> None:
+    def _put(self, pairs: Pairs, applied: bool) -> None:
         with uninterrupted():
             self._applied = True
             reshard(self.model)  # or the next forward would use weights gathered before
-            for (_, weight), value in zip(self._pairs(), values, strict=True):
+            for value, weight in pairs:
                 weight.copy_(value)
             self._applied = applied
 

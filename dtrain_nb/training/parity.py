@@ -28,7 +28,7 @@ from ..runtime.tensors import whole_tensor
 from ..runtime.world import init_distributed
 from ..sharding.config import FSDPConfig
 from ..sharding.quantization import round_layers
-from ..sharding.wrapper import fsdp_wrapper, require_options
+from ..sharding.wrapping.wrapper import fsdp_wrapper, require_options
 from dtrain_nb.training.accumulation import (
     LossFn,
     accumulate,

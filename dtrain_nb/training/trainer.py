@@ -44,13 +44,14 @@ from dtrain_nb.training.modules import (
     Model,
     forget_unfinished_step,
     modules_of,
+    require_unfrozen,
     reshard,
     start_training,
     trainable_parameters,
 )
 from .run_state import History, RunState
 from .step import Stepper
-from .update import Update, as_list, make_loss_scale, make_update
+from .update import Update, as_list, make_loss_scale, make_update, parameters_of
 
 # %% ../../nbs/api/training/trainer.ipynb #f96492e9
 def _checked(name: str, value: Any, checkpoint_dir: Any) -> Any:
@@ -308,6 +309,8 @@ class Trainer(_TrainerOptions):
         self._resync()
         if steps is not None and self.step >= steps:
             return set()
+        with together():  # set_adapter or delete_adapter may have frozen them since
+            require_unfrozen(parameters_of(self._update.optimizers))
         self._saver.before_first_step()
 
         stepper = Stepper(self.model, self._update, self._state, inbox, steps)

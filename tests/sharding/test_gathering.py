@@ -151,7 +151,7 @@ def test_the_fast_lora_layer_computes_what_pefts_does(options):
         )
         model = inject_adapter_in_model(config, nn.Sequential(nn.Linear(8, 4)))
         if fast:
-            speed_up_lora(model)
+            speed_up_lora(model.modules())
         x = torch.randn(3, 2, 8).transpose(0, 1)
         found = [step(model, {"input": x})[1], model(x[0, 0])]
         with torch.autocast("cpu", torch.bfloat16):

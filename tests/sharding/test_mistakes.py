@@ -161,13 +161,6 @@ def test_packed_documents_have_one_loss_in_training_and_evaluation(pools):
 
 def test_changes_after_wrapping(pools):
     def check():
-        from peft import LoraConfig
-
-        model = fsdp_wrapper(tiny.build("flux"))
-        model.add_adapter(LoraConfig(target_modules=["to_q"]))
-        with refused("lora_A.*before fsdp_wrapper"):
-            model(**tiny.inputs("flux"))
-
         model, batch = Homemade().requires_grad_(False), homemade_inputs()
         fsdp_wrapper(model, ignored_modules=[model.head])(**batch)
         model.blocks.requires_grad_(True)

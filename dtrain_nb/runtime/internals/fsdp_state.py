@@ -9,13 +9,14 @@ __all__ = ['parameter_groups', 'shards_in', 'managed_parameters', 'is_managed', 
            'reduce_in_order', 'fill_unused', 'forward_order', 'after_backward', 'reductions', 'set_reductions',
            'awaits_all_reduce', 'empty_backward', 'drop_gradients', 'flat_shards', 'store_in', 'around_all_gather',
            'reading_from', 'use_frozen_in_place', 'own_group', 'put_in_place', 'is_frozen_in_place', 'skip_hooks',
-           'follow_gathering', 'backward_hook', 'missing_bytes', 'gather_all', 'staying_gathered', 'in_forward',
-           'in_backward', 'gradient_counts', 'clear_gradients', 'reset_step']
+           'follow_gathering', 'backward_hook', 'missing_bytes', 'gather_all', 'staying_gathered', 'move_parameters',
+           'ignoring_loads', 'drop_parameters', 'in_forward', 'in_backward', 'gradient_counts', 'clear_gradients',
+           'reset_step']
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #9be0f251
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -433,6 +434,37 @@ def staying_gathered(group: Any) -> Iterator[None]:
         replace(group, "_record_post_forward", lambda: None),
     ):
         yield
+
+# %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #ce6e3b32
+def move_parameters(source: Any, homes: Mapping[nn.Parameter, Any]) -> None:
+    """Move each shard of the group `source`, which has never run, to the group `homes[shard]`."""
+    for entry in source.fsdp_params:
+        group = homes[entry.sharded_param]
+        entry.init_dtype_attrs(group.mp_policy)
+        group.fsdp_params.append(entry)
+        group._orig_dtype = None  # for `notice_unfrozen`
+    source.fsdp_params = []
+
+
+@contextmanager
+def ignoring_loads(groups: list[Any]) -> Iterator[None]:
+    """In this block `load_state_dict` doesn't make FSDP take what the modules hold for shards."""
+    with ExitStack() as stack:
+        for entry in _entries(groups):
+            stack.enter_context(replace(entry, "reset_sharded_param", lambda: None))
+        yield
+
+
+def drop_parameters(group: Any, shards: Collection[nn.Parameter]) -> None:
+    """Take these `shards` out of `group`, with all that would keep them in memory."""
+    group.fsdp_params = [entry for entry in group.fsdp_params if entry.sharded_param not in shards]
+    owners = {entry._module_info.module for entry in group.fsdp_params}
+    for handles in (
+        group._module_to_pre_save_state_dict_hook_handle,
+        group._module_to_pre_load_state_dict_hook_handle,
+    ):
+        for module in handles.keys() - owners:
+            handles.pop(module).remove()
 
 # %% ../../../nbs/api/runtime/internals/fsdp_state.ipynb #b41b739d
 def _started(model: nn.Module | None) -> list[Any]:

@@ -48,10 +48,15 @@ def strict_compiler(versions: int, allow_breaks: bool) -> Iterator[None]:
     frames._set_lru_cache(False)
     config: Any = torch._dynamo.config
     revert = config._make_closure_patcher(**settings)()  # as `config.patch`, but for a hot path
+    # A checkpointed block in which nothing needs a gradient has no backward to recompute for, but
+    # this pass would refuse its attention.
+    passes: Any = torch._functorch.config
+    revert_passes = passes._make_closure_patcher(remat_using_tags_for_fwd_loss_bwd_graph=False)()
     try:
         with torch._dynamo.error_on_graph_break(not allow_breaks):
             yield
     finally:
+        revert_passes()
         revert()
         frames._set_lru_cache(True)
 

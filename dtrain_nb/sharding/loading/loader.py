@@ -28,7 +28,7 @@ from ..config import FSDPConfig, config_or_default
 from . import meta_model
 from .weights import Found, Source, Weights, match_tensors, weight_files
 from ..precision import HALF
-from ..wrapper import shard
+from ..wrapping.wrapper import shard
 
 # %% ../../../nbs/api/sharding/loading/loader.ipynb #da93c523
 def open_pretrained(

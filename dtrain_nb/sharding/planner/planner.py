@@ -53,7 +53,7 @@ from dtrain_nb.sharding.planner.simulation import (
     simulate,
 )
 from ..precision import no_bf16
-from ..wrapper import require_options
+from ..wrapping.wrapper import require_options
 
 # %% ../../../nbs/api/sharding/planner/planner.ipynb #a1bad95d
 GIB = 2**30

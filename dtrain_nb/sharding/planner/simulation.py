@@ -35,7 +35,7 @@ from ..config import FSDPConfig, find_blocks, fsdp_mesh
 from ..loading.meta_model import replace_parameters
 from ..offload import offloaded_tensors
 from .cards import Card, attention_on
-from ..wrapper import shard_unchecked
+from ..wrapping.wrapper import shard_unchecked
 
 # %% ../../../nbs/api/sharding/planner/simulation.ipynb #c69ea8b0
 @dataclass
