@@ -372,7 +372,7 @@ def test_a_split_model_on_a_hybrid_mesh_follows_its_adapters(pools):
     def check():
         config = fp32("HYBRID_SHARD", num_replicate=2, recompute="full")
         model, batch = fsdp_wrapper(frozen("flux"), config), tiny.inputs("flux")
-        SequenceParallel(model, 2)
+        SequenceParallel("ulysses_attn", degree=2).apply(model)
         for targets in ["proj_out", "x_embedder"], ["to_q"]:  # the first hold the split's hooks
             _, gradients = step(add(model, lora(*targets)), batch)
             _, expected = step(plain_with(frozen("flux"), lora(*targets)), batch)
