@@ -1,10 +1,15 @@
 """The host memory and time that loading takes on a rank, beside `from_pretrained` and wrapping."""
 
+import re
 import tempfile
 import threading
 import time
+from collections import defaultdict
+from pathlib import Path
 
 import psutil
+import torch
+from safetensors.torch import save_file
 
 from benchmarks.report import Row, report
 from benchmarks.workloads import qwen_image
@@ -43,6 +48,45 @@ def on_fresh_ranks(*arguments):
         return [max(column) for column in zip(*pool.call(measure, *arguments), strict=True)]
 
 
+def z_image_file(folder, heads):
+    """A Z-Image as ComfyUI stores it, with fused queries, keys and values, beside its config."""
+    from diffusers import ZImageTransformer2DModel
+
+    sizes = {"dim": 128 * heads, "n_heads": heads, "n_kv_heads": heads}
+    model = ZImageTransformer2DModel(n_layers=4, n_refiner_layers=1, **sizes)
+    model.save_config(folder)
+    names = {r"all_(\w+)\.2-1": r"\1", "to_[qkv]": "qkv", r"to_out\.0": "out"}
+    names[r"norm_([qk])"] = r"\1_norm"
+    parts = defaultdict(list)
+    for name, tensor in model.state_dict().items():
+        for pattern, original in names.items():
+            name = re.sub(pattern, original, name)
+        parts[f"model.diffusion_model.{name}"].append(tensor)
+    file = Path(folder, "z_image.safetensors")
+    save_file({name: torch.cat(tensors) for name, tensors in parts.items()}, file)
+    return type(model), file
+
+
+def single_file_rows(heads=12):
+    def ours(cls, file):
+        return load_sharded(cls, file, config=file.parent)
+
+    def theirs(cls, file):
+        return fsdp_wrapper(cls.from_single_file(str(file), config=str(file.parent)))
+
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        _, small = z_image_file(first, heads=1)
+        cls, file = z_image_file(second, heads)
+        what = f"a single file of Z-Image, {file.stat().st_size / MIB:.0f} MiB"
+        memory, seconds = on_fresh_ranks(ours, cls, small, file)
+        peer_memory, peer_seconds = on_fresh_ranks(theirs, cls, small, file)
+    peer = "from_single_file, then wrapping"
+    return [
+        Row(f"Extra memory on a rank, {what}", memory, peer_memory, peer, "MiB"),
+        Row(f"Time to load {what}", seconds, peer_seconds, peer),
+    ]
+
+
 if __name__ == "__main__":
     model, rows = qwen_image(blocks=2, heads=16), []
     sizes = [parameter.nbytes / MIB for parameter in model.parameters()]
@@ -58,6 +102,7 @@ if __name__ == "__main__":
                 peer = on_fresh_ranks(stock, type(model), small, folder)
                 rows.append(Row(what, memory, peer[0], "from_pretrained, then wrapping", "MiB"))
                 rows.append(Row("Time to load", seconds, peer[1], "from_pretrained, then wrapping"))
+    rows += single_file_rows()
     method = (
         f"A Qwen-Image of {sum(sizes):.0f} MiB in fp32, from files in the page cache, on two fresh "
         "CPU ranks. Peak resident memory of the larger rank, sampled each millisecond."

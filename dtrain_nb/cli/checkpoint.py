@@ -7,6 +7,9 @@ __all__ = ['add_parser']
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #84e29486
 import argparse
+import copy
+import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -84,6 +87,7 @@ def _open(path: Path, step: int | None) -> Any:
 def _open_base(given: str | None, base: dict[str, Any]) -> Any:
     """The tensors of the model that an adapter was trained on, and the function that reads them."""
     from dtrain_nb.sharding.loading.loader import open_pretrained
+    from dtrain_nb.sharding.loading.single_file import single_file
     from dtrain_nb.sharding.loading.weights import Source
 
     config = base.get("configs", {}).get("config.json", {})
@@ -102,18 +106,28 @@ def _open_base(given: str | None, base: dict[str, Any]) -> Any:
         changes = {"vocab_size": resized[1]}
         if "text_config" in config:
             changes = {"text_config": changes}
-    advice = "The checkpoint leaves out its base. Give the folder that has it with --base."
+    advice = "The checkpoint leaves out its base. Give its folder or file with --base."
     if not (given or recorded):
         raise ConfigError(advice)
     source = Source(given, variant=recorded.get("variant")) if given else Source(**recorded)
     try:
-        # A pipeline's name serves too, and is all that diffusers' from_pretrained records.
-        parts = [source.subfolder, recorded.get("subfolder"), "transformer", "unet"]
-        sources = (replace(source, subfolder=part) for part in parts)
-        source = next((one for one in sources if one.find("config.json")), source)
-        _, weights, found = open_pretrained(model_class, source, changes)
+        file = single_file(source.file or source.name)
+        if file:
+            # The checkpoint's own config serves, so only the file has to be at hand.
+            settings = copy.deepcopy(config)
+            if resized:
+                settings.get("text_config", settings)["vocab_size"] = resized[0]
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "config.json").write_text(json.dumps(settings))
+                _, weights, found = open_pretrained(model_class, Source(folder, file=file), changes)
+        else:
+            # A pipeline's name serves too, and is all that diffusers' from_pretrained records.
+            parts = [source.subfolder, recorded.get("subfolder"), "transformer", "unet"]
+            sources = (replace(source, subfolder=part) for part in parts)
+            source = next((one for one in sources if one.find("config.json")), source)
+            _, weights, found = open_pretrained(model_class, source, changes)
     except ConfigError as error:
-        raise ConfigError(f"{advice} Reading {source} failed: {error}") from error
+        raise ConfigError(f"{advice} Reading {source.file or source} failed: {error}") from error
     return {key: values[0] for key, values in found.items() if values}, weights.read
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #9ca8da8e
@@ -195,7 +209,7 @@ def add_parser(subparsers: Any) -> None:
     export.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: 5GB")
     export.add_argument("--format", choices=["pretrained", "comfyui", "dcp"], default="pretrained")
     export.add_argument("--merge", action="store_true", help="fold the adapter into its base")
-    export.add_argument("--base", help="the base's folder or hub name; default: as it was loaded")
+    export.add_argument("--base", help="the base's folder, file or hub name; default: as loaded")
 
     load = add("import", _import, "convert a DCP folder, or one of accelerate's save_state")
     load.add_argument("source", type=Path, help="the folder to read")

@@ -146,12 +146,15 @@ class ExportPlan:
 # %% ../../../nbs/api/checkpoint/export/pretrained.ipynb #a58678f6
 def _require_base_kept(recipe: Recipe, options: ExportOptions) -> None:
     source = recipe["base"]["source"] or {}
-    name = options.base or source.get("name")
+    name = options.base or source.get("file") or source.get("name")
     if not name or not options.out.exists():
         return
+    base = Path(name).expanduser()
     # diffusers records a pipeline's folder, without the part that it loaded.
-    for part in (source.get("subfolder") or "", "", "transformer", "unet"):
-        folder = Path(name, part).expanduser()
+    folders = [base / part for part in (source.get("subfolder") or "", "", "transformer", "unet")]
+    if base.is_file():
+        folders = [base.parent]
+    for folder in folders:
         if (folder / "config.json").exists():
             if folder.samefile(options.out):
                 raise ConfigError(

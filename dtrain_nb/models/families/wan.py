@@ -76,6 +76,16 @@ def _ranges_by_origin(origin: str) -> set[Range] | None:
         return set()
     return None
 
+
+def _ranges_by_file(file: str, by_folder: set[Range] | None) -> set[Range] | None:
+    """What remains of the range of the config's folder, if a single file is named as an expert."""
+    # The configs of both experts, and that of Wan 2.1, fit the same files.
+    named = re.search(r"(high|low).?noise|a14b.(high|low)", Path(file).name.lower())
+    if named is None:
+        return by_folder
+    is_high = "high" in named[0]
+    return {(low, high) for low, high in by_folder or () if (low > 0) == is_high}
+
 # %% ../../../nbs/api/models/families/wan.ipynb #75f89e4b
 def expert_range(model: nn.Module, one_of_two: bool) -> Range | None:
     """The range of `model`, or None if it is an expert and nothing says for sure which.
@@ -86,7 +96,9 @@ def expert_range(model: nn.Module, one_of_two: bool) -> Range | None:
     config, notes = inner.config, vars(inner)
     if "_ranges_by_origin" not in notes:  # once: the folder may be gone before training ends
         origin = loaded_from(inner)
-        notes["_ranges_by_origin"] = _ranges_by_origin(origin) if origin else None
+        by_folder = _ranges_by_origin(origin) if origin else None
+        file = notes.get("loaded_from", {}).get("file")
+        notes["_ranges_by_origin"] = _ranges_by_file(file, by_folder) if file else by_folder
     by_origin = notes["_ranges_by_origin"]
     ranges = notes.get("_ranges_in_pipeline", set()) | (by_origin or set())
     if ranges:

@@ -26,6 +26,11 @@ from ...runtime.world import World, init_distributed
 from ..calls import Boundary
 from ..config import FSDPConfig, config_or_default
 from . import meta_model
+from dtrain_nb.sharding.loading.single_file import (
+    choose_source,
+    from_single_file,
+    require_own_config,
+)
 from .weights import Found, Source, Weights, match_tensors, weight_files
 from ..precision import HALF
 from ..wrapper import shard
@@ -41,11 +46,16 @@ def open_pretrained(
             f"{type(changes).__name__}. An FSDPConfig goes in fsdp_config."
         )
     model, vocabulary = meta_model.build_meta_model(model_class, source, changes or {})
+    if source.file:
+        require_own_config(model, source)
     weights = Weights(weight_files(source, model_class))
+    tensors = weights.stored
+    if source.file:
+        tensors = from_single_file(model, tensors)
     if os.path.isdir(source.name):
         source = replace(source, name=os.path.abspath(source.name))
     vars(model)["loaded_from"] = asdict(source) | {"vocabulary": vocabulary}
-    return model, weights, match_tensors(model, weights.stored, weights.read, vocabulary)
+    return model, weights, match_tensors(model, tensors, weights.read, vocabulary)
 
 # %% ../../../nbs/api/sharding/loading/loader.ipynb #ec01b864
 @torch.no_grad()
@@ -115,7 +125,7 @@ def _fill(
 # %% ../../../nbs/api/sharding/loading/loader.ipynb #4ca0ad47
 def load_sharded(
     model_class: type,  # The model's class, or an Auto class of transformers
-    name_or_folder: str | os.PathLike[str],  # Where its files are, on the hub or the disk
+    name_or_folder: str | os.PathLike[str],  # A folder, a hub name, or one safetensors file
     fsdp_config: FSDPConfig | None = None,  # How to shard it, and to quantize it as it is read
     *,
     subfolder: str | None = None,  # The part of a pipeline, such as "transformer"
@@ -123,7 +133,7 @@ def load_sharded(
     dtype: torch.dtype | None = None,  # Of the weights: fp32, or if frozen the compute dtype
     lora: Any = None,  # A peft config. The adapter trains in fp32, and the rest is frozen.
     frozen: bool = False,  # Nothing trains, as in a teacher or a reference
-    config: Mapping[str, Any] | None = None,  # Settings to change, such as {"rope_theta": 1e6}
+    config: Mapping[str, Any] | str | os.PathLike[str] | None = None,  # Changes, or a file's config
     variant: str | None = None,  # Which set of files to read, such as "fp16"
 ) -> Any:
     """Load a diffusers or transformers model into its shards, in eval mode. All ranks call this."""
@@ -132,8 +142,9 @@ def load_sharded(
         options = config_or_default(fsdp_config)
         if dtype not in (None, *HALF, torch.float32, torch.float64):
             raise ConfigError(f"dtype={dtype!r} must be a float dtype, such as torch.bfloat16.")
-        source = Source(os.fspath(name_or_folder), subfolder, revision, variant)
-        model, weights, found = open_pretrained(model_class, source, config)
+        given = Source(os.fspath(name_or_folder), subfolder, revision, variant)
+        source, changes = choose_source(given, config)
+        model, weights, found = open_pretrained(model_class, source, changes)
         if lora is not None:
             meta_model.add_adapter(model, lora)
         if frozen:

@@ -184,6 +184,8 @@ def _build_transformers(
             vocabulary = before, after
     config.name_or_path = source.name
     model = model_from_config(model_class, config, dtype=torch.float32, **kernels)
+    if source.file:  # peft names this as an adapter's base, and the config's folder is not that
+        model.name_or_path = source.file
     if model.can_generate():
         path = source.find("generation_config.json")
         if path is not None:
