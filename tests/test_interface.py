@@ -74,7 +74,7 @@ CALLS = {
     "launch": "function * num_processes",
     "load_runs": "",
     "load_sharded": "model_class name_or_folder fsdp_config * subfolder revision dtype lora "
-    "config variant",
+    "frozen config variant",
     "log": "step",
     "log_samples": "pipeline prompts * every seed name fps",
     "log_to": "folder * trackers",
