@@ -5,10 +5,12 @@ import threading
 import time
 
 import psutil
+import torch
+from peft import LoraConfig
 
 from benchmarks.report import Row, report
 from benchmarks.workloads import qwen_image
-from dtrain_nb import Pool, fsdp_wrapper, load_sharded
+from dtrain_nb import Pool, export_pretrained, fsdp_wrapper, load_sharded
 
 MIB = 2**20
 
@@ -43,6 +45,35 @@ def on_fresh_ranks(*arguments):
         return [max(column) for column in zip(*pool.call(measure, *arguments), strict=True)]
 
 
+def with_saved_adapter(cls, folder):
+    return load_sharded(cls, folder, lora=f"{folder}/lora", dtype=torch.float32)
+
+
+def stock_with_saved_adapter(cls, folder):
+    model = cls.from_pretrained(folder)
+    model.load_lora_adapter(f"{folder}/lora", weight_name="pytorch_lora_weights.safetensors")
+    return fsdp_wrapper(model)
+
+
+def saved_adapter_rows(blocks=2, heads=16):
+    """Continuing a LoRA of rank 64 on all linear layers. Both sides keep the base in fp32."""
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as folder:
+        for model, place in (
+            (qwen_image(1, heads=1), small),
+            (qwen_image(blocks, heads=heads), folder),
+        ):
+            model.save_pretrained(place, max_shard_size="400MB")
+            model.add_adapter(LoraConfig(r=64, target_modules="all-linear"))
+            export_pretrained(model, f"{place}/lora")
+        ours = on_fresh_ranks(with_saved_adapter, type(model), small, folder)
+        peer = on_fresh_ranks(stock_with_saved_adapter, type(model), small, folder)
+    versus = "from_pretrained and load_lora_adapter, then wrapping"
+    return [
+        Row("Extra memory on a rank, with a saved LoRA", ours[0], peer[0], versus, "MiB"),
+        Row("Time to load, with a saved LoRA", ours[1], peer[1], versus),
+    ]
+
+
 if __name__ == "__main__":
     model, rows = qwen_image(blocks=2, heads=16), []
     sizes = [parameter.nbytes / MIB for parameter in model.parameters()]
@@ -58,6 +89,7 @@ if __name__ == "__main__":
                 peer = on_fresh_ranks(stock, type(model), small, folder)
                 rows.append(Row(what, memory, peer[0], "from_pretrained, then wrapping", "MiB"))
                 rows.append(Row("Time to load", seconds, peer[1], "from_pretrained, then wrapping"))
+    rows += saved_adapter_rows()
     method = (
         f"A Qwen-Image of {sum(sizes):.0f} MiB in fp32, from files in the page cache, on two fresh "
         "CPU ranks. Peak resident memory of the larger rank, sampled each millisecond."

@@ -62,7 +62,7 @@ CALLS = {
     "encode_text": "tokenizer source cache * max_length pack train_on column ignore encoding "
     "skip_bad",
     "encode_videos": "pipeline folder cache * frames fps resolution masks",
-    "export_pretrained": "model out * dtype max_shard_size merge format",
+    "export_pretrained": "model out * dtype max_shard_size merge format adapter",
     "flow_matching_loss": "model batch * scheduler shift timesteps caption_dropout guidance "
     "noise_range pipeline",
     "fsdp_wrapper": "model fsdp_config ignored_modules",

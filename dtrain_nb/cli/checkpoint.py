@@ -111,7 +111,7 @@ def _open_base(given: str | None, base: dict[str, Any]) -> Any:
         parts = [source.subfolder, recorded.get("subfolder"), "transformer", "unet"]
         sources = (replace(source, subfolder=part) for part in parts)
         source = next((one for one in sources if one.find("config.json")), source)
-        _, weights, found = open_pretrained(model_class, source, changes)
+        _, weights, found = open_pretrained(model_class, source, changes, may_shrink=True)
     except ConfigError as error:
         raise ConfigError(f"{advice} Reading {source} failed: {error}") from error
     return {key: values[0] for key, values in found.items() if values}, weights.read
@@ -124,12 +124,14 @@ _DTYPES |= {name: name for name in _DTYPES.values()}
 def _export(args: argparse.Namespace) -> int:
     import torch
 
-    from dtrain_nb.checkpoint.export.converting import export_dcp, export_module
+    from dtrain_nb.checkpoint.export.converting import export_dcp, export_joint, export_module
     from dtrain_nb.checkpoint.export.pretrained import ExportOptions
 
-    if args.format == "dcp" and (args.module or args.ema is not None or args.dtype or args.merge):
+    chosen = args.module or args.ema is not None or args.adapter is not None
+    if args.format == "dcp" and (chosen or args.dtype or args.merge):
         raise ConfigError(
-            "--format dcp writes every entry as it is: drop --module, --ema, --dtype, --merge."
+            "--format dcp writes every entry as it is: drop --module, --ema, --dtype, --merge, "
+            "--adapter."
         )
     if args.base and not args.merge:
         raise ConfigError("--base names the model to merge into. Add --merge, or drop it.")
@@ -140,12 +142,16 @@ def _export(args: argparse.Namespace) -> int:
         args.merge,
         "comfyui" if args.format == "comfyui" else None,
         args.base,
+        args.adapter,
     )
     reader = _open(args.folder, args.step)
     if args.format == "dcp":
         export_dcp(reader, options.out)
+    elif len(args.module or ()) > 1:
+        export_joint(reader, options, args.module, args.ema)
     else:
-        export_module(reader, options, args.module, args.ema, partial(_open_base, args.base))
+        module = args.module[0] if args.module else None
+        export_module(reader, options, module, args.ema, partial(_open_base, args.base))
     print(f"Exported step {reader.manifest['step']} to {options.path}")
     return 0
 
@@ -189,7 +195,10 @@ def add_parser(subparsers: Any) -> None:
     export.add_argument("folder", type=Path, help=where)
     export.add_argument("out", help="the folder to write, or ComfyUI's file")
     export.add_argument("--step", type=_step, help="default: the newest intact one")
-    export.add_argument("--module", help="which module, if there are several")
+    export.add_argument(
+        "--module", action="append", help="which module; repeat it for a pipeline's LoRA file"
+    )
+    export.add_argument("--adapter", metavar="NAME", help="which adapter; default: the active one")
     export.add_argument("--ema", nargs="?", const="", metavar="ENTRY", help="use averaged weights")
     export.add_argument("--dtype", choices=list(_DTYPES), help="default: as saved")
     export.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: 5GB")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Read', 'Lazies', 'Layer', 'LazyTensor', 'derive', 'concatenate', 'LazyTrace', 'from_published', 'config_from',
-           'used_rules', 'to_published', 'base_name', 'lora_layers', 'merge_lora']
+           'used_rules', 'to_published', 'base_name', 'stored_name', 'lora_layers', 'merge_lora']
 
 # %% ../../nbs/api/models/weights.ipynb #5488ba67
 import copy
@@ -275,6 +275,22 @@ def base_name(name: str) -> str:
     """A parameter's name before adapters were added."""
     return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name)
 
+# %% ../../nbs/api/models/weights.ipynb #3139b401
+def stored_name(key: str, adapter: str) -> str | None:
+    """The name of `key` in the file of `adapter`, or None if it is no part of that."""
+    parts = key.split(".")
+    for index in range(len(parts) - 1):
+        if parts[index + 1] != adapter:
+            continue
+        before, kind, after = parts[:index], parts[index], parts[index + 2 :]
+        if kind == "lora_magnitude_vector":  # DoRA's is stored without ".weight"
+            return ".".join([*before, kind])
+        if kind.startswith("lora_"):
+            return ".".join([*before, kind, *after])
+        if kind == "modules_to_save":
+            return ".".join([*before, *after])
+    return None
+
 # %% ../../nbs/api/models/weights.ipynb #2cf3a594
 Layer = dict[str, Any]
 
@@ -292,8 +308,8 @@ def _form(layer: Any, adapter: str) -> str:
     return "transposed" if flipped else "plain"
 
 
-def lora_layers(model: nn.Module) -> list[Layer]:
-    """A record of each LoRA that acts in the forward of `model`, with its `path` and `scale`."""
+def lora_layers(model: nn.Module, adapters: Sequence[str] | None = None) -> list[Layer]:
+    """A record of each LoRA of `adapters`, by default the active, with its `path` and `scale`."""
     layers: list[tuple[str, Any]] = [
         (path, module) for path, module in model.named_modules() if hasattr(module, "lora_A")
     ]
@@ -307,7 +323,7 @@ def lora_layers(model: nn.Module) -> list[Layer]:
             "merged": adapter in layer.merged_adapters,
         }
         for path, layer in layers
-        for adapter in layer.active_adapters
+        for adapter in (layer.active_adapters if adapters is None else adapters)
         if adapter in layer.scaling
     ]
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from PIL import Image
@@ -29,6 +30,7 @@ from ..data.work_sharing import map_over_ranks
 from ..metrics.logger import log
 from ..metrics.values import MAX_IMAGES, Sample, Video
 from ..models.diffusion import DiffusionFamily
+from ..models.family import own_class
 from ..models.registry import family_of, pipeline_family
 from ..models.wrappers import unwrap
 from ..runtime.collectives import digests, gather_objects, require_same, together
@@ -38,7 +40,7 @@ from ..runtime.mesh import Mesh, current_mesh
 from ..runtime.rng import preserve_rng_state
 from ..runtime.world import current_world, launched_world
 from ..sharding.gathering import gathered
-from .modules import Model, evaluating, modules_of
+from .modules import Model, evaluating, modules_of, named_modules
 from .trainer import Trainer
 
 Arguments = dict[str, Any]
@@ -116,21 +118,60 @@ def _encoded(encoders: TextEncoders, arguments: Arguments) -> Arguments:
     rest = dict(arguments)
     prompt = rest.pop("prompt")
     negative = rest.pop("negative_prompt", None)
-    found = {t: encoders.encode_caption(t, _images(rest)) for t in {prompt, negative or "", ""}}
+    found = {
+        t: encoders.encode_caption(t, _images(rest)) for t in sorted({prompt, negative or "", ""})
+    }
     texts = found[prompt], found.get(negative), found[""]
     embeds = encoders.family.prompt_arguments(encoders.pipeline, *texts)
     return rest | dict(map_tensors(torch.Tensor.cpu, embeds))
 
 
+def _is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def _text_encoders(pipeline: Any) -> dict[str, nn.Module]:
+    parts = {name: part for name, part in pipeline.components.items() if part is not None}
+    return {name: part for name, part in parts.items() if name.startswith("text_encoder")}
+
+
 def _encode_prompts(pipeline: Any, calls: list[Arguments]) -> list[Arguments]:
+    models = list(_text_encoders(pipeline).values())
+    whole = [model for model in models if not _is_sharded(model)]
+
     def encode(mine: Sequence[Arguments]) -> list[Arguments]:
-        encoders = TextEncoders(pipeline, calls[0].get("max_sequence_length"))
+        encoders = TextEncoders(pipeline, calls[0].get("max_sequence_length"), may_be_sharded=True)
         if not mine:  # spare this rank's GPU the text encoders
             return []
-        with on_device(encoders.text_models, current_world().device):
+        with on_device(whole, current_world().device), evaluating(_text_encoders(pipeline)):
             return [_encoded(encoders, arguments) for arguments in mine]
 
-    return map_over_ranks(calls, encode)
+    with preserve_rng_state(current_world().device):
+        if len(whole) < len(models):  # each forward is a collective
+            return encode(calls)
+        return map_over_ranks(calls, encode)
+
+# %% ../../nbs/api/training/samples.ipynb #63ecaf3b
+def _trained_encoders(
+    classes: Mapping[str, type], encoders: Mapping[str, nn.Module], model: Model
+) -> dict[str, nn.Module]:
+    """The trainer's text encoders, by their names in a pipeline whose own have these `classes`."""
+    given, inside = modules_of(model), named_modules(model)
+    found = {}
+    for name in classes:
+        if name in given:
+            found[name] = given[name]
+        elif name in encoders and unwrap(encoders[name]) in inside.values():
+            found[name] = encoders[name]
+    placed = {part for encoder in found.values() for part in encoder.modules()}
+    for key, module in inside.items():
+        is_unplaced = own_class(module) in classes.values() and module not in placed
+        if is_unplaced and any(parameter.requires_grad for parameter in module.parameters()):
+            raise ConfigError(
+                f"The trainer's {key} looks like a text encoder, and log_samples can't tell which. "
+                f"Give the trainer a dict with it under one of these keys: {', '.join(classes)}."
+            )
+    return {k: m.module if isinstance(m, DistributedDataParallel) else m for k, m in found.items()}
 
 # %% ../../nbs/api/training/samples.ipynb #c8e6c162
 def _parts(pipeline: Any) -> Arguments:
@@ -177,17 +218,25 @@ def _cast_inputs(model: Any, args: Any, kwargs: Arguments) -> tuple[Any, Argumen
 
 
 @contextmanager
+def _averaged(trainer: Trainer) -> Iterator[None]:
+    """Put the weights of the trainer's EMAs into its models, for this block only."""
+    emas = trainer.ema.values() if isinstance(trainer.ema, Mapping) else [trainer.ema]
+    with ExitStack() as stack:
+        for ema in filter(None, emas):
+            stack.enter_context(ema.applied())
+        yield
+
+
+@contextmanager
 def _ready_to_sample(parts: Arguments, trainer: Trainer) -> Iterator[None]:
     """Put the EMA's weights into the model, and all parts on the GPU, for this block only."""
     models: Arguments = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
-    whole = [m for m in models.values() if not any(isinstance(x, FSDPModule) for x in m.modules())]
-    emas = trainer.ema.values() if isinstance(trainer.ema, Mapping) else [trainer.ema]
+    whole = [model for model in models.values() if not _is_sharded(model)]
     with ExitStack() as stack:
         stack.enter_context(preserve_rng_state(current_world().device))
         with together():  # one rank may run out of memory
             stack.enter_context(on_device(whole, current_world().device))
-        for ema in filter(None, emas):
-            stack.enter_context(ema.applied())
+        stack.enter_context(_averaged(trainer))
         stack.enter_context(evaluating(models))
         for model in models.values():
             stack.enter_context(gathered(model))
@@ -223,6 +272,9 @@ class _SampleLogger:
     seed: int
     name: str
     fps: float
+    prompts: list[Arguments]  # `calls` before they were encoded
+    encoder_classes: dict[str, type]
+    encoders: Mapping[str, nn.Module]  # the pipeline's, for as long as the user keeps them
     checked: bool = False
 
     def __call__(self, trainer: Trainer) -> None:
@@ -230,7 +282,29 @@ class _SampleLogger:
             self.sample(trainer)
         elif not self.checked:  # at the first step, and not an hour later
             _with_model(self.parts, self.places, trainer.model)
+            self._live_encoders(trainer)
         self.checked = True
+
+    def _live_encoders(self, trainer: Trainer) -> dict[str, nn.Module]:
+        """All text encoders if the trainer has one of them, and otherwise none."""
+        trained = _trained_encoders(self.encoder_classes, self.encoders, trainer.model)
+        if not trained:
+            return {}
+        encoders = {**self.encoders, **trained}
+        lost = [name for name in self.encoder_classes if name not in encoders]
+        if lost:
+            raise ConfigError(
+                f"A text encoder trains, so log_samples encodes the prompts again, and needs the "
+                f"pipeline's {lost[0]} too. Keep the pipeline in a variable, with its encoders."
+            )
+        return encoders
+
+    def _encode_again(self, parts: Arguments, trainer: Trainer) -> None:
+        encoders = self._live_encoders(trainer)
+        if encoders:
+            with _averaged(trainer):
+                calls = _encode_prompts(self.make_pipeline(**parts | encoders), self.prompts)
+            self.calls = dict(zip(self.calls, calls, strict=True))
 
     def _one(self, pipeline: Any, index: int, wanted: bool) -> Sample | None:
         dtype = getattr(pipeline, self.places[0]).dtype
@@ -248,6 +322,7 @@ class _SampleLogger:
     def sample(self, trainer: Trainer) -> dict[str, Sample]:
         """Log samples now, and return them by prompt. Call it on every rank."""
         parts = _with_model(self.parts, self.places, trainer.model)
+        self._encode_again(parts, trainer)
         splits = filter(None, (sequence_parallel_of(parts[name]) for name in self.places))
         mesh = current_mesh(sequence_size=max((sp.degree for sp in splits), default=1))
         with _ready_to_sample(parts, trainer):
@@ -272,7 +347,8 @@ def log_samples(
 ) -> _SampleLogger:
     """A `Trainer` callback that logs a sample of each prompt, with the EMA if there is one.
 
-    Call it on every rank. It encodes the prompts now, and keeps no text encoder.
+    Call it on every rank. It encodes the prompts now, and keeps no text encoder. If the trainer
+    has one, it encodes them again for each round of samples.
     """
     launched_world()
     with together():
@@ -289,12 +365,20 @@ def log_samples(
     given = {"prompts": rows, "every": every, "seed": seed, **pipeline_options}
     require_same(digests(given), "Give log_samples the same arguments on every rank.")
     if family.text_keys:
-        with preserve_rng_state(current_world().device):
-            calls = _encode_prompts(pipeline, calls)
+        encoded = _encode_prompts(pipeline, calls)
     else:
-        calls = [pipeline_options] * len(rows)
-    by_caption = dict(zip(_captions(rows), calls, strict=True))
-    places = family.denoisers(pipeline)
+        encoded = [pipeline_options] * len(rows)
+    encoders = _text_encoders(pipeline)
     return _SampleLogger(
-        type(pipeline), _parts(pipeline), places, by_caption, every, seed, name, fps
+        type(pipeline),
+        _parts(pipeline),
+        family.denoisers(pipeline),
+        dict(zip(_captions(rows), encoded, strict=True)),
+        every,
+        seed,
+        name,
+        fps,
+        prompts=calls,
+        encoder_classes={key: own_class(unwrap(part)) for key, part in encoders.items()},
+        encoders=WeakValueDictionary(encoders),
     )

@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,6 +96,7 @@ class ImageDataset(Dataset[Sample]):
     sample_shapes: Sequence[tuple[Any, ...]]
     _entries: Sequence[SampleEntries]
     _shared: Sample
+    _gives_captions: bool = False
 
     def __len__(self) -> int:
         return len(self.names)
@@ -112,6 +113,10 @@ class ImageDataset(Dataset[Sample]):
         """The name of a sample's file, for reports."""
         return self.names[index]
 
+    def with_captions(self) -> "ImageDataset":
+        """This dataset with each sample's text as "caption", for a text encoder that trains."""
+        return replace(self, _gives_captions=True)
+
     def __getitem__(self, index: int) -> Sample:
         entries, name = self._entries[index], self.names[index]
         sample = {f"empty_{k}": value for k, value in _read(entries.empty_caption, name).items()}
@@ -119,7 +124,8 @@ class ImageDataset(Dataset[Sample]):
             sample.update(_read(path, name))
         for number, path in enumerate(entries.sources):
             sample[f"source_latents_{number}"] = _read(path, name)["latents"]
-        return {**sample, **self._shared}
+        texts: dict[str, Any] = {"caption": self.captions[index]} if self._gives_captions else {}
+        return {**sample, **self._shared, **texts}
 
     @staticmethod
     def collate(samples: Sequence[Sample]) -> Sample:

@@ -258,12 +258,14 @@ def on_device(models: list[Any], device: torch.device) -> Iterator[None]:
             model.to("cpu")
 
 # %% ../../../nbs/api/data/visual/encoders.ipynb #8e82bc02
-def _check_encoder(name: str, component: Any) -> None:
+def _check_encoder(name: str, component: Any, may_be_sharded: bool) -> None:
     if component is None:
         raise ConfigError(f"The pipeline has no {name}. Only its transformer may be left out.")
     if not isinstance(component, nn.Module):
         return
-    if any(weight.is_meta or isinstance(weight, DTensor) for weight in component.parameters()):
+    weights = list(component.parameters())
+    sharded = any(isinstance(weight, DTensor) for weight in weights)
+    if any(weight.is_meta for weight in weights) or (sharded and not may_be_sharded):
         raise ConfigError(
             f"The pipeline's {name} is sharded or offloaded layer by layer. Each rank needs it "
             "whole: load it on the CPU, and it is moved to the device and back."
@@ -280,9 +282,12 @@ def _finite(tensors: Tensors, what: str) -> Tensors:
 
 # %% ../../../nbs/api/data/visual/encoders.ipynb #107cb339
 class TextEncoders:
-    """The text encoders of a pipeline."""
+    """The text encoders of a pipeline. If they are sharded, all ranks must encode together."""
 
-    def __init__(self, pipeline: Any, max_sequence_length: int | None = None) -> None:
+    def __init__(
+        self, pipeline: Any, max_sequence_length: int | None = None, may_be_sharded: bool = False
+    ) -> None:
+        self._may_be_sharded = may_be_sharded
         self.pipeline, self.family = pipeline, pipeline_family(pipeline)
         self._text = self._components(self.family.text_components(pipeline))
         self.text_models = [part for part in self._text.values() if isinstance(part, nn.Module)]
@@ -295,7 +300,7 @@ class TextEncoders:
     def _components(self, names: Sequence[str]) -> dict[str, Any]:
         components = {name: getattr(self.pipeline, name, None) for name in names}
         for name, component in components.items():
-            _check_encoder(name, component)
+            _check_encoder(name, component, self._may_be_sharded)
         return components
 
     def _own_text_code(self) -> Any:

@@ -26,13 +26,17 @@ from ...runtime.world import World, init_distributed
 from ..calls import Boundary
 from ..config import FSDPConfig, config_or_default
 from . import meta_model
+from .adapters import add_adapters, read_adapters, saved_vocabulary
 from .weights import Found, Source, Weights, match_tensors, weight_files
 from ..precision import HALF
 from ..wrapper import shard
 
 # %% ../../../nbs/api/sharding/loading/loader.ipynb #da93c523
 def open_pretrained(
-    model_class: type, source: Source, changes: Mapping[str, Any] | None = None
+    model_class: type,
+    source: Source,
+    changes: Mapping[str, Any] | None = None,
+    may_shrink: bool = False,  # whether the vocabulary may lose rows, as an adapter's did
 ) -> tuple[Any, Weights, Found]:
     """The meta model, its files, and the values in them for each name of its state dict."""
     if not isinstance(changes, Mapping | None):
@@ -41,6 +45,8 @@ def open_pretrained(
             f"{type(changes).__name__}. An FSDPConfig goes in fsdp_config."
         )
     model, vocabulary = meta_model.build_meta_model(model_class, source, changes or {})
+    if vocabulary and vocabulary[1] < vocabulary[0] and not may_shrink:
+        vocabulary = None
     weights = Weights(weight_files(source, model_class))
     if os.path.isdir(source.name):
         source = replace(source, name=os.path.abspath(source.name))
@@ -78,7 +84,7 @@ def _own_rows(whole: LazyTensor, tensor: torch.Tensor) -> LazyTensor:
 def _targets(model: nn.Module) -> Iterator[tuple[str, list[torch.Tensor], str | None]]:
     """Each weight's name, the tensors that hold it, and their format if it is quantized."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        yield base_name(name), [tensor], None
+        yield name, [tensor], None
     for path, layer in quantized_layers(model).items():
         parts = [layer.weight_codes, layer.weight_scales]
         yield base_name(f"{path}.weight"), parts, layer.quantization
@@ -91,11 +97,13 @@ def _fill(
     reads = []
     for name, tensors, format in _targets(model):
         parts = [local_part(tensor) for tensor in tensors]
-        if found.get(name) and parts[0].numel():
-            reads.append(([_own_rows(lazy, tensors[0]) for lazy in found[name]], parts, format))
+        # A copy in modules_to_save starts as the base's weight, unless a saved adapter has it.
+        lazies = found.get(name) or found.get(base_name(name))
+        if lazies and parts[0].numel():
+            reads.append(([_own_rows(lazy, tensors[0]) for lazy in lazies], parts, format))
     # In the order of the files, which is the quickest.
     order = {name: place for place, name in enumerate(weights.stored)}
-    reads.sort(key=lambda read: order[read[0][0].sources()[0]])
+    reads.sort(key=lambda read: [order[name] for name in read[0][0].sources()])
     total = sum(part.nbytes for _, parts, _ in reads for part in parts)
     title = f"Loading {type(model).__name__}"
     with tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=world.rank > 0) as bar:
@@ -121,7 +129,7 @@ def load_sharded(
     subfolder: str | None = None,  # The part of a pipeline, such as "transformer"
     revision: str | None = None,  # A branch, tag or commit on the hub
     dtype: torch.dtype | None = None,  # Of the weights: fp32, or if frozen the compute dtype
-    lora: Any = None,  # A peft config. The adapter trains in fp32, and the rest is frozen.
+    lora: Any = None,  # A peft config, an adapter's path or hub name, or a dict of those by name
     frozen: bool = False,  # Nothing trains, as in a teacher or a reference
     config: Mapping[str, Any] | None = None,  # Settings to change, such as {"rope_theta": 1e6}
     variant: str | None = None,  # Which set of files to read, such as "fp16"
@@ -134,8 +142,11 @@ def load_sharded(
             raise ConfigError(f"dtype={dtype!r} must be a float dtype, such as torch.bfloat16.")
         source = Source(os.fspath(name_or_folder), subfolder, revision, variant)
         model, weights, found = open_pretrained(model_class, source, config)
-        if lora is not None:
-            meta_model.add_adapter(model, lora)
+        adapters = read_adapters(lora, model)
+        resized = saved_vocabulary(model, adapters, config or {})
+        if resized:
+            model, weights, found = open_pretrained(model_class, source, resized, may_shrink=True)
+        found |= add_adapters(model, adapters, frozen)
         if frozen:
             model.requires_grad_(False)
         if frozen or lora is not None:

@@ -180,7 +180,7 @@ def _build_transformers(
         before = getattr(config.get_text_config(), "vocab_size", 0)
         config = override_transformers(config, changes)
         after = getattr(config.get_text_config(), "vocab_size", 0)
-        if after > before:
+        if after != before:
             vocabulary = before, after
     config.name_or_path = source.name
     model = model_from_config(model_class, config, dtype=torch.float32, **kernels)
@@ -216,19 +216,19 @@ def build_meta_model(
     return model, None
 
 # %% ../../../nbs/api/sharding/loading/meta_model.ipynb #1848cb30
-def inject_adapter(model: Any, lora: Any) -> None:
+def inject_adapter(model: Any, lora: Any, name: str = "default") -> None:
     """Add the adapter that the peft config `lora` describes, and freeze the rest."""
     peft = require("peft", "lora=")
-    if not isinstance(lora, peft.PeftConfig):
-        raise ConfigError(f"lora must be a peft config such as LoraConfig(r=16), not {lora!r:.80}.")
     lora = copy.deepcopy(lora)  # peft writes into it
-    if hasattr(model, "add_adapter"):
-        model.add_adapter(lora)
+    # The model's own method lets it know of adapters. In transformers it fails for a later one, if
+    # an earlier has modules_to_save.
+    if hasattr(model, "add_adapter") and not hasattr(model, "peft_config"):
+        model.add_adapter(lora, name)
     else:
-        peft.inject_adapter_in_model(lora, model)
+        peft.inject_adapter_in_model(lora, model, name)
 
 
-def add_adapter(model: nn.Module, lora: Any) -> None:
+def add_adapter(model: nn.Module, lora: Any, name: str = "default") -> None:
     """Give a meta model an adapter that has values."""
     needs_weights = ConfigError(
         "This adapter is initialized from the model's weights, which no rank holds whole. Use a "
@@ -237,13 +237,18 @@ def add_adapter(model: nn.Module, lora: Any) -> None:
     init = getattr(lora, "init_lora_weights", True)
     if getattr(lora, "use_dora", False) or init not in (True, False, "gaussian", "orthogonal"):
         raise needs_weights
-    base = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    # An adapter that was added before has values, and keeps them.
+    empty = {base_name(k) for k, p in model.named_parameters(remove_duplicate=False) if p.is_meta}
 
-    def back_to_meta(name: str, parameter: nn.Parameter) -> torch.Tensor | None:
-        return torch.empty(parameter.shape, device="meta") if base_name(name) in base else None
+    def stand_in(key: str, parameter: nn.Parameter) -> torch.Tensor | None:
+        nan = torch.tensor(torch.nan, device="cpu")
+        return nan.expand(parameter.shape) if parameter.is_meta else None
 
-    replace_parameters(model, lambda _, p: torch.tensor(torch.nan, device="cpu").expand(p.shape))
-    inject_adapter(model, lora)
+    def back_to_meta(key: str, parameter: nn.Parameter) -> torch.Tensor | None:
+        return torch.empty(parameter.shape, device="meta") if base_name(key) in empty else None
+
+    replace_parameters(model, stand_in)
+    inject_adapter(model, lora, name)
     replace_parameters(model, back_to_meta)
     if any(p.isnan().any() for p in model.parameters() if not p.is_meta):
         raise needs_weights

@@ -42,6 +42,7 @@ from ...runtime.world import World
 from ..config import RECOMPUTE_MODES, FSDPConfig, config_or_default, fsdp_mesh
 from ..gradients import keeps_whole_gradients
 from ..loading import meta_model
+from ..loading.adapters import add_adapters, read_adapters
 from .cards import Card, parse_card
 from dtrain_nb.sharding.planner.simulation import (
     BATCH_SIZES,
@@ -264,8 +265,8 @@ def _build_model(request: PlanRequest) -> nn.Module:
         model = request.build_model()
         if not isinstance(model, nn.Module):
             raise ConfigError(f"build_model() returned a {type(model).__name__}, not a module.")
-        if request.lora is not None:
-            meta_model.inject_adapter(model, request.lora)
+        adapters = read_adapters(request.lora, model)
+        add_adapters(model, adapters, add_new=meta_model.inject_adapter)
     meta_model.replace_parameters(
         model, lambda _, p: p.to("meta", torch.float32 if p.requires_grad else p.dtype)
     )
@@ -527,7 +528,7 @@ def plan_memory(
     *,
     world_size: int,  # the number of devices
     memory: str | int,  # of each, such as "24GB", or a card, such as "T4"
-    lora: Any = None,  # a peft config, as for `load_sharded`
+    lora: Any = None,  # new or saved adapters, as for `load_sharded`
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,  # gets the parameters
     sequence_degree: int = 1,  # the ranks that share a sample
     fsdp_config: FSDPConfig | None = None,  # options that every setting has, except `recompute`
