@@ -33,7 +33,11 @@ IDS = torch.tensor([[0, 5, 9, 200, 1]])
 LORAS = {
     "transformer": {"r": 4, "lora_alpha": 2, "target_modules": ["to_q", "to_v"]},
     "unet": {"r": 4, "lora_alpha": 2, "target_modules": ["to_q", "conv1"]},
-    "text_encoder": {"r": 2, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj", "fc1"]},
+    "text_encoder": {
+        "r": 2,
+        "lora_alpha": 6,
+        "target_modules": ["q_proj", "fc1", "token_embedding"],
+    },
     "text_encoder_2": {"r": 3, "use_rslora": True, "use_dora": True, "target_modules": ["fc2"]},
 }
 
@@ -55,6 +59,7 @@ def build(name):
     if name != "sdxl":
         return tiny_pipelines.build(name)
     parts = tiny_pipelines.build("sd3").components
+    parts["text_encoder"] = tiny_pipelines.build("flux").text_encoder
     torch.manual_seed(0)
     unet = diffusers.UNet2DConditionModel(
         sample_size=16,
@@ -63,7 +68,7 @@ def build(name):
         up_block_types=["CrossAttnUpBlock2D"],
         layers_per_block=1,
         norm_num_groups=2,
-        cross_attention_dim=8,
+        cross_attention_dim=12,
         attention_head_dim=2,
         addition_embed_type="text_time",
         addition_time_embed_dim=2,

@@ -132,6 +132,11 @@ class _Base:
             fingerprint = combine_fingerprints([{key: total}])[key]
             if spec_of(tensor) | {"fingerprint": fingerprint} == self.record["frozen"][key]:
                 return tensor
+        if ".lora_" in key:
+            raise CheckpointError(
+                f"The checkpoint leaves out the frozen adapter of {key}. Merge only the one that "
+                "trained with --adapter, or resume the checkpoint and call export_pretrained."
+            )
         raise CheckpointError(
             f"The adapter was trained on a different base model: {key} differs. Name the right one "
             "with --base, or resume the checkpoint and call export_pretrained."

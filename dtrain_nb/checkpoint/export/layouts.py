@@ -244,7 +244,10 @@ def _require_loadable(recipes: Mapping[str, Recipe]) -> None:
 
 
 def _encoder_name(name: str) -> str:
-    """diffusers' own name for a factor. It knows peft's only on the attention layers."""
+    """The name under which a pipeline loads this tensor into a text encoder."""
+    if name.endswith(".lora_magnitude_vector"):  # transformers skips DoRA's under peft's name
+        return f"{name}.weight"
+    # diffusers knows peft's names for the factors only on the attention layers.
     name = name.replace(".lora_A.", ".lora_linear_layer.down.")
     return name.replace(".lora_B.", ".lora_linear_layer.up.")
 

@@ -166,7 +166,7 @@ class Weights:
         return tensor
 
 # %% ../../../nbs/api/sharding/loading/weights.ipynb #2538d492
-def _grown(stored: LazyTensor, rows: int) -> LazyTensor:
+def _resized(stored: LazyTensor, rows: int) -> LazyTensor:
     count, *row_shape = stored.shape
     if rows < count:
         return stored.rows(0, rows)
@@ -264,7 +264,7 @@ def match_tensors(
             continue
         lazy = tensors[name]
         if (*lazy.shape[:1], *tensor.shape[:1]) == vocabulary:
-            lazy = _grown(lazy, len(tensor))
+            lazy = _resized(lazy, len(tensor))
         if lazy.shape != tensor.shape:
             misshapen.append(f"{name} is {list(lazy.shape)}, not {list(tensor.shape)}")
         values[tensor].append(lazy)

@@ -8,14 +8,16 @@ import pytest
 import torch
 from huggingface_hub.errors import EntryNotFoundError
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model, inject_adapter_in_model
+from peft.functional import set_adapter
 from safetensors.torch import load_file, save_file
 
 from dtrain_nb import EMA, Checkpointer, ConfigError, FSDPConfig, export_pretrained, load_sharded
+from dtrain_nb.checkpoint.recipes import recipes_in
 from dtrain_nb.sharding.loading import meta_model
 from dtrain_nb.sharding.loading.adapter_files import read_adapter
 from dtrain_nb.sharding.planner import planner
-from tests import architectures, tiny
-from tests.checkpoint.export.test_comfyui import SCALED
+from tests import architectures, tiny, tiny_pipelines
+from tests.checkpoint.export.test_comfyui import SCALED, pipeline_of
 from tests.checkpoint.export.test_export import same_files
 from tests.checkpoint.export.test_merge import LORAS, trained
 from tests.checkpoint.helpers import dtrain, on_one_rank
@@ -206,6 +208,31 @@ def test_comfyui_and_kohya_files(pools, tmp_path, name, kohya):
 
     for ours in pools(2).call(run)[0]:
         torch.testing.assert_close(ours, output(merged, name), atol=1e-4, rtol=1e-4)
+    if name in tiny.DIFFUSION:
+        pipeline = pipeline_of(name)
+        pipeline.load_lora_weights(tmp_path / "again")
+        assert_same_output(pipeline.transformer, merged, name)
+
+
+@on_one_rank
+def test_the_text_encoders_part_of_a_kohya_file(tmp_path):
+    clip, ids = tiny_pipelines.build("flux").text_encoder, torch.tensor([[0, 5, 1]])
+    clip.save_pretrained(tmp_path / "clip")
+    key = "lora_te1_text_model_encoder_layers_0_mlp_fc1"
+    changes = foreign_file(tmp_path / "a.safetensors", {key: (8, 8), "lora_unet_img_in": (32, 16)})
+    with pytest.warns(UserWarning, match="also has an adapter for the denoiser"):
+        model = load_sharded(type(clip), tmp_path / "clip", fp32(), lora=tmp_path / "a.safetensors")
+    next(p for name, p in clip.named_parameters() if "fc1.weight" in name).data += changes[key]
+    torch.testing.assert_close(model(ids)[0], clip(ids)[0])
+
+
+@on_one_rank
+def test_a_saved_dora_on_a_quantized_base(tmp_path):
+    folder = export_pretrained(adapted("llama", use_dora=True), tmp_path / "dora")
+    model = load("llama", tmp_path, folder, fp32(quantize="int8"))
+    rounded = load("llama", tmp_path, None, fp32(quantize="int8"), frozen=True)
+    base = tiny.model_class("llama").from_pretrained(export_pretrained(rounded, tmp_path / "base"))
+    assert_same_output(model, PeftModel.from_pretrained(base, folder), "llama")
 
 
 def test_the_fused_layer_of_a_full_width_flux(tmp_path):
@@ -313,6 +340,24 @@ def test_an_export_names_its_adapter(tmp_path):
         export_pretrained(model, tmp_path / "out", adapter="c")
     with pytest.raises(ConfigError, match="Drop adapter"):
         export_pretrained(tiny.build("flux"), tmp_path / "out", adapter="a")
+
+
+def test_an_earlier_checkpoint_knows_its_active_adapters(tmp_path):
+    model = adapted("flux", target_modules=["to_q"])
+    inject_adapter_in_model(LoraConfig(target_modules=["to_k"]), model, "idle")
+    set_adapter(model, "default")
+
+    def earlier(module, path):
+        recipe = recipes_in(module, path)[path]
+        new = ("inactive", "inactive_layers", "replaced", "layers", "base", "noise_range")
+        return {path: {key: value for key, value in recipe.items() if key not in new}}
+
+    with mock.patch("dtrain_nb.checkpoint.checkpointer.recipes_in", earlier):
+        Checkpointer(tmp_path / "run", {"model": model}).save(1, blocking=True)
+    dtrain("export", tmp_path / "run", tmp_path / "command", "--adapter", "default")
+    same_files(export_pretrained(model, tmp_path / "live"), tmp_path / "command")
+    with pytest.raises(ConfigError, match="Choose from: default"):
+        dtrain("export", tmp_path / "run", tmp_path / "command", "--adapter", "idle")
 
 
 @on_one_rank
