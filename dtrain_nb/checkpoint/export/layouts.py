@@ -207,7 +207,7 @@ LOADED_ENCODERS = {
 }
 _APART = (
     "Export each model to a folder of its own, and load an encoder's with "
-    "pipeline.{}.load_adapter(folder)."
+    "pipeline.{}.load_adapter(folder). For DoRA, export the encoder with merge=True."
 )
 
 
@@ -217,7 +217,8 @@ def _require_loadable(recipes: Mapping[str, Recipe]) -> None:
     denoisers = [name for name in recipes if name in ("transformer", "unet")]
     if len(denoisers) > 1:
         raise ConfigError("A pipeline has a transformer or a unet. Export them one by one.")
-    kind, loaded = "any model", ("text_encoder", "text_encoder_2")
+    kind = "any model"
+    loaded: tuple[str, ...] = ("text_encoder", "text_encoder_2")
     for name in denoisers:
         kind = configs[name].get("_class_name", "a custom model")
         loaded = LOADED_ENCODERS.get(kind, ())

@@ -305,7 +305,8 @@ def _plan(model: Any, options: ExportOptions) -> tuple[ExportPlan, dict[str, tor
         module, weights = _weights(model)
         lazies = dequantized(_lazies(weights), quantization_of(module))
         return plan_export(recipe_of(module), lazies, options), weights
-    recipes, parts, tensors = {}, {}, {}
+    recipes, parts = {}, {}
+    tensors: dict[str, torch.Tensor] = {}
     for name in sorted(model, key=str):  # the same order on all ranks
         module, weights = _weights(model[name])
         recipes[str(name)], parts[str(name)] = recipe_of(module), _lazies(weights, f"{name}.")

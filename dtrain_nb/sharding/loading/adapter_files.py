@@ -289,7 +289,8 @@ def _header(path: Path, key: str) -> Any:
     """The JSON under `key` in the file's metadata, or None."""
     if path.suffix != ".safetensors":
         return None
-    metadata = safe_open(path, framework="pt").metadata() or {}
+    file: Any = safe_open(path, framework="pt")
+    metadata = file.metadata() or {}
     try:
         return json.loads(metadata.get(key, "null"))
     except ValueError as error:
