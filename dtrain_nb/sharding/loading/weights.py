@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HUB_LINK', 'SAFETENSORS', 'Found', 'Source', 'read_json', 'locate', 'is_transformers', 'weight_files', 'Weights',
-           'match_tensors']
+           'listing', 'match_tensors']
 
 # %% ../../../nbs/api/sharding/loading/weights.ipynb #3fc87d8b
 import json
@@ -256,8 +256,10 @@ class Weights:
         return tensor
 
 # %% ../../../nbs/api/sharding/loading/weights.ipynb #2538d492
-def _grown(stored: LazyTensor, rows: int) -> LazyTensor:
+def _resized(stored: LazyTensor, rows: int) -> LazyTensor:
     count, *row_shape = stored.shape
+    if rows < count:
+        return stored.rows(0, rows)
     added = (rows - count, *row_shape)
 
     def total(block: torch.Tensor) -> torch.Tensor:
@@ -316,7 +318,8 @@ def _may_be(kind: str, model: nn.Module, name: str) -> bool:
     return computed or any(re.search(pattern, name) for pattern in patterns)
 
 
-def _listing(what: str, items: list[str]) -> str:
+def listing(what: str, items: list[str]) -> str:
+    """A line for an error message, with the first of `items`. Empty if there are none."""
     if not items:
         return ""
     more = f" and {len(items) - 12} more" if len(items) > 12 else ""
@@ -331,7 +334,7 @@ def match_tensors(
 ) -> Found:
     """For each name in the state dict, its values: several, if it is tied and stored twice.
 
-    `vocabulary` is its size in the files and its larger size in `model`, if it has grown.
+    `vocabulary` is its size in the files and its size in `model`, if those differ.
     """
     if is_transformers(type(model)):
         tensors = from_published(model, stored)
@@ -351,7 +354,7 @@ def match_tensors(
             continue
         lazy = tensors[name]
         if (*lazy.shape[:1], *tensor.shape[:1]) == vocabulary:
-            lazy = _grown(lazy, len(tensor))
+            lazy = _resized(lazy, len(tensor))
         if lazy.shape != tensor.shape:
             misshapen.append(f"{name} is {list(lazy.shape)}, not {list(tensor.shape)}")
         values[tensor].append(lazy)
@@ -365,11 +368,11 @@ def match_tensors(
     if missing or misshapen:
         raise ConfigError(
             f"The files don't fit {title}. Check the class, the subfolder and the config."
-            f"{_listing('Missing', missing)}{_listing('Misshapen', misshapen)}"
-            f"{_listing('Extra', extra)}\nTo initialize missing tensors at random, load with "
+            f"{listing('Missing', missing)}{listing('Misshapen', misshapen)}"
+            f"{listing('Extra', extra)}\nTo initialize missing tensors at random, load with "
             "from_pretrained and call fsdp_wrapper."
         )
     if extra:
-        message = f"The files hold tensors that {title} doesn't use.{_listing('Extra', extra)}"
+        message = f"The files hold tensors that {title} doesn't use.{listing('Extra', extra)}"
         warnings.warn(message, stacklevel=4)
     return {name: values[tensor] for name, tensor in state.items()}
