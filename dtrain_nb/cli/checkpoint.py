@@ -82,7 +82,7 @@ def _open(path: Path, step: int | None) -> Any:
 
 
 def _open_base(given: str | None, base: dict[str, Any]) -> Any:
-    """The tensors of the model that an adapter was trained on, and the function that reads them."""
+    """The tensors of the model that an adapter was trained on, and the functions that read them."""
     from dtrain_nb.sharding.loading.loader import open_pretrained
     from dtrain_nb.sharding.loading.weights import Source
 
@@ -114,7 +114,7 @@ def _open_base(given: str | None, base: dict[str, Any]) -> Any:
         _, weights, found = open_pretrained(model_class, source, changes)
     except ConfigError as error:
         raise ConfigError(f"{advice} Reading {source} failed: {error}") from error
-    return {key: values[0] for key, values in found.items() if values}, weights.read
+    return {key: values[0] for key, values in found.items() if values}, weights.read, weights.scales
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #9ca8da8e
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

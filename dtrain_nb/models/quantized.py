@@ -45,14 +45,32 @@ def _in_groups(rows: Tensor) -> Tensor:
     return torch.unflatten(F.pad(rows, (0, spare)) if spare else rows, 1, (-1, _GROUP))
 
 
+def _kept_scales(published: Tensor, needed: Tensor, format: str) -> Tensor:
+    """For each group, a scale that keeps its published codes, or else the one that it `needed`."""
+    groups = _in_groups(published) if format == "nf4" else published[:, None]
+    least, most = groups.amin(2).to(needed), groups.amax(2).to(needed).clamp(min=1e-30)
+    if format != "fp8":
+        return torch.where(least == most, most, needed)
+    # A power of two changes only the codes' exponents, so take the smallest that fits. The margin
+    # is for weights that were rounded up to bf16.
+    return most * torch.log2(0.99 * needed / most).ceil().exp2()
+
+
 @torch.no_grad()
-def quantize_rows(rows: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """The codes and scales, as bytes, of any rows of a weight."""
+def quantize_rows(
+    rows: Tensor, format: str, published: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales, as bytes, of any rows of a weight.
+
+    `published` is the scale of each element, if the rows come from such codes.
+    """
     groups = _in_groups(rows.float()) if format == "nf4" else rows.float()[:, None]
     largest = _LARGEST[format]
     # A product, since devices differ in how they divide by a Python number.
-    scales = (groups.abs().amax(2) * (1 / largest)).clamp(min=1e-30).bfloat16()
-    scaled = (groups / scales[..., None]).clamp_(-largest, largest).flatten(1)
+    needed = (groups.abs().amax(2) * (1 / largest)).clamp(min=1e-30)
+    steps = needed.bfloat16() if published is None else _kept_scales(published, needed, format)
+    scales = steps.bfloat16()
+    scaled = (groups / steps[..., None]).clamp_(-largest, largest).flatten(1)
     if format == "nf4":
         edges = scaled.new_tensor([(low + high) / 2 for low, high in pairwise(_LEVELS)])
         index = torch.bucketize(scaled.contiguous(), edges, out_int32=True).to(torch.uint8)

@@ -128,12 +128,12 @@ def test_other_rounding_is_told_from_another_model(pools, tmp_path):
 
 
 @on_one_rank
-def test_files_that_are_quantized_already_are_refused(tmp_path):
+def test_files_in_other_quantized_formats_are_refused(tmp_path):
     tiny.build("llama").save_pretrained(tmp_path)
     path, name = tmp_path / "model.safetensors", "model.layers.0.mlp.up_proj.weight"
     tensors = {key: value.clone() for key, value in load_file(path).items()}
-    for dtype in (torch.int8, torch.float8_e4m3fn):
-        save_file(tensors | {name: tensors[name].to(dtype), f"{name}_scale": torch.ones(1)}, path)
+    for dtype, scale in ((torch.int8, "scale"), (torch.float8_e4m3fn, "scale_2")):
+        save_file(tensors | {name: tensors[name].to(dtype), f"{name}_{scale}": torch.ones(1)}, path)
         with pytest.raises(ConfigError, match=f"quantized in a form.*{name}"):
             load_sharded(LLAMA, tmp_path, FSDPConfig(quantize="int8"), lora=LORA)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -88,6 +88,7 @@ class _Base:
     prefix: str
     tensors: Lazies
     read: Read
+    scales: Callable[[LazyTensor, str], torch.Tensor | None]  # if the files are quantized
     latest: dict[str, torch.Tensor] = field(default_factory=dict)  # one layer's codes and scales
 
     def _published(self, key: str) -> LazyTensor | None:
@@ -115,8 +116,9 @@ class _Base:
             yield values.to(DTYPES[self.record["frozen"][key]["dtype"]])
             return
         format = self.record["quantized"][path]["format"]
+        scales = self.scales(published, format)
         for dtype in (torch.bfloat16, values.dtype, torch.float16):  # it was loaded in one of them
-            parts = zip(STORED, quantize_rows(values.to(dtype), format), strict=True)
+            parts = zip(STORED, quantize_rows(values.to(dtype), format, scales), strict=True)
             self.latest = {f"{path}.{name}": part for name, part in parts}
             yield self.latest[key]
 
@@ -146,7 +148,7 @@ def export_module(
     options: ExportOptions,
     module: str | None = None,
     ema: str | None = None,
-    open_base: Callable[[Recipe], tuple[Lazies, Read]] | None = None,
+    open_base: Callable[[Recipe], tuple[Lazies, Read, Any]] | None = None,
 ) -> None:
     """Do for a saved `module` what `export_pretrained` does. `ema=""` finds the EMA's entry."""
     path = _choose_module(reader, module)

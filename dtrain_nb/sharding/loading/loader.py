@@ -26,6 +26,7 @@ from ...runtime.world import World, init_distributed
 from ..calls import Boundary
 from ..config import FSDPConfig, config_or_default
 from . import meta_model
+from .formats import Dequantized
 from .weights import Found, Source, Weights, match_tensors, weight_files
 from ..precision import HALF
 from ..wrapper import shard
@@ -33,7 +34,7 @@ from ..wrapper import shard
 # %% ../../../nbs/api/sharding/loading/loader.ipynb #da93c523
 def open_pretrained(
     model_class: type, source: Source, changes: Mapping[str, Any] | None = None
-) -> tuple[Any, Weights, Found]:
+) -> tuple[Any, Dequantized, Found]:
     """The meta model, its files, and the values in them for each name of its state dict."""
     if not isinstance(changes, Mapping | None):
         raise ConfigError(
@@ -41,7 +42,7 @@ def open_pretrained(
             f"{type(changes).__name__}. An FSDPConfig goes in fsdp_config."
         )
     model, vocabulary = meta_model.build_meta_model(model_class, source, changes or {})
-    weights = Weights(weight_files(source, model_class))
+    weights = Dequantized(Weights(weight_files(source, model_class)), source, model)
     if os.path.isdir(source.name):
         source = replace(source, name=os.path.abspath(source.name))
     vars(model)["loaded_from"] = asdict(source) | {"vocabulary": vocabulary}
@@ -86,7 +87,7 @@ def _targets(model: nn.Module) -> Iterator[tuple[str, list[torch.Tensor], str | 
 
 @torch.no_grad()
 def _fill(
-    model: nn.Module, weights: Weights, found: Found, dtype: torch.dtype, world: World
+    model: nn.Module, weights: Dequantized, found: Found, dtype: torch.dtype, world: World
 ) -> None:
     reads = []
     for name, tensors, format in _targets(model):
@@ -100,8 +101,10 @@ def _fill(
     title = f"Loading {type(model).__name__}"
     with tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=world.rank > 0) as bar:
         for (lazy, *tied), parts, format in reads:
-            rows = lazy.compute(weights.read)
-            values = quantize_rows(rows.to(world.device, dtype), format) if format else [rows]
+            values = [lazy.compute(weights.read)]
+            if format:
+                rows = values.pop().to(world.device, dtype)
+                values += quantize_rows(rows, format, weights.scales(lazy, format))
             for part, value in zip(parts, values, strict=True):
                 part.copy_(value)
                 bar.update(part.nbytes)

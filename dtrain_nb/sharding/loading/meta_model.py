@@ -22,6 +22,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ...models.weights import base_name, config_from
 from ...runtime.errors import ConfigError, require
 from ...runtime.internals.transformers_state import model_from_config
+from .formats import pop_scheme
 from .weights import Source, is_transformers, read_json
 from ..precision import HALF, fp32_parameter_names
 
@@ -155,19 +156,6 @@ def override_transformers(config: Any, changes: Settings) -> Any:
 _KERNELS = ("attn_implementation", "experts_implementation")  # no config.json has these
 
 
-def _require_unquantized(settings: Settings, source: Source) -> None:
-    parts = [value for value in settings.values() if isinstance(value, dict)]
-    for part in (settings, *parts):
-        method = part.get("quantization_config")
-        if isinstance(method, dict):
-            method = method.get("quant_method") or method
-        if method:
-            raise ConfigError(
-                f"{source} is quantized with {method!r:.80}, a form that can't be read. "
-                "Load the original, with FSDPConfig(quantize=...) to store it small."
-            )
-
-
 def _build_transformers(
     model_class: Any, source: Source, settings: Settings, changes: Settings
 ) -> tuple[Any, tuple[int, int] | None]:
@@ -207,7 +195,7 @@ def build_meta_model(
             'For a pipeline, name the part, as in subfolder="transformer".'
         )
     settings = read_json(path)
-    _require_unquantized(settings, source)
+    pop_scheme(settings, source)  # the weights are dequantized as they are read
     with empty_parameters():
         if is_transformers(model_class):
             return _build_transformers(model_class, source, settings, dict(changes))

@@ -151,11 +151,14 @@ class Weights:
         self._paths: dict[str, Path] = {}
         self._mapped: Mapping[str, Any] = {}
         self._bytes_read = 0
+        self.metadata: dict[str, str] = {}  # from the headers of safetensors files
         for path in paths:
             for name, tensor in _open(path).items():
                 if name in self._paths:
                     raise ConfigError(f"{name} is in both {self._paths[name]} and {path}.")
                 self.stored[name], self._paths[name] = _describe(name, tensor), path
+            if path.suffix == ".safetensors":
+                self.metadata |= safe_open(path, framework="pt").metadata() or {}
 
     def read(self, name: str, rows: slice) -> torch.Tensor:
         """Some rows of a tensor, or all of a scalar. Copy them: they may be a view of the file."""
