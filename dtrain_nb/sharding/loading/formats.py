@@ -400,9 +400,15 @@ class Dequantized:
         _require_understood(tensors, self._coded)
         for name, coded in self._coded.items():
             tensors[name] = LazyTensor(coded.shape, coded.dtype, name)
-        if scheme.method == "bitsandbytes":  # it has stored those as linear layers
-            for name in _conv1d_weights(model, list(self._coded)):
-                tensors[name] = derive(torch.t, [tensors[name]], tensors[name].shape[::-1])
+        # bitsandbytes stores a Conv1D as a linear layer, which is its transpose.
+        linear = [n for n, coded in self._coded.items() if isinstance(coded, _Int8 | _FourBits)]
+        for name in _conv1d_weights(model, linear):
+            tensors[name] = derive(torch.t, [tensors[name]], tensors[name].shape[::-1])
+        self._kept_by = {name: coded.kept_by for name, coded in self._coded.items()}
+        # FP8 without scales has our codes too. A folder's is quantized like any other dtype,
+        # because stored checkpoints hold the fingerprints of those codes.
+        if source.file:
+            self._kept_by |= {name: "fp8" for name, lazy in tensors.items() if lazy.dtype in _FP8}
         # In the files' order still. MXFP4's weights have new names, and come last.
         self.stored = {name: tensors[name] for name in weights.stored if name in tensors} | tensors
 
@@ -420,12 +426,13 @@ class Dequantized:
 
     def scales(self, lazy: LazyTensor, format: str) -> Tensor | None:
         """The published scale of each element of `lazy`, if our `format` has the same codes."""
-        for name in lazy.sources():
-            if name not in self._coded or self._coded[name].kept_by != format:
-                return None
+        if any(self._kept_by.get(name) != format for name in lazy.sources()):
+            return None
 
         def read(name: str, rows: slice) -> Tensor:
-            return self._coded[name].scales(self._files.read, rows.start, rows.stop)
+            if name in self._coded:
+                return self._coded[name].scales(self._files.read, rows.start, rows.stop)
+            return torch.ones(()).expand(rows.stop - rows.start, *self.stored[name].shape[1:])
 
         # Whatever splits, joins or transposes the weights does the same to their scales.
         return lazy.compute(read)

@@ -28,6 +28,7 @@ from tests import tiny
 from tests.checkpoint.export.test_merge import trained
 from tests.checkpoint.helpers import dtrain
 from tests.sharding.common import fp32, whole
+from tests.sharding.loading.test_single_file import COMFY, original, saved, stock_of
 
 pytestmark = pytest.mark.filterwarnings("error:The files hold tensors")
 
@@ -171,8 +172,11 @@ def test_bitsandbytes_as_it_dequantizes(pools, tmp_path):
     assert_loads(pools, tmp_path, expected)
 
     flux = tiny.model_class("flux")
-    files.save_bitsandbytes(tiny.build("flux").bfloat16(), tmp_path / "flux", **double)
-    expected = {"flux": by_bitsandbytes(flux, tmp_path / "flux", torch.bfloat16)}
+    # diffusers asks for a GPU, though bitsandbytes needs none.
+    quantizer = "diffusers.quantizers.bitsandbytes.BnB4BitDiffusersQuantizer"
+    with patch(f"{quantizer}.validate_environment"):
+        files.save_bitsandbytes(tiny.build("flux").bfloat16(), tmp_path / "flux", **double)
+        expected = {"flux": by_bitsandbytes(flux, tmp_path / "flux", torch.bfloat16)}
     assert_loads(pools, tmp_path, expected, flux)
 
 
@@ -232,9 +236,9 @@ def test_a_rank_reads_only_its_codes(pools, tmp_path):
     assert pools(2).call(lambda: [share(folder) for folder in codes]) == [[0.5] * 3] * 2
 
 
-def stored(folder, format):
+def stored(source, format, cls=AutoModelForCausalLM, **options):
     """The codes of each quantized layer and its values, with a bf16 base."""
-    model = load_sharded(AutoModelForCausalLM, folder, FSDPConfig(quantize=format), frozen=True)
+    model = load_sharded(cls, source, FSDPConfig(quantize=format), frozen=True, **options)
     layers = {base_name(f"{path}.weight"): m for path, m in quantized_layers(model).items()}
     codes = whole({name: layer.weight_codes for name, layer in layers.items()})
     return codes, whole({name: layer.dequantize(torch.float32) for name, layer in layers.items()})
@@ -263,6 +267,32 @@ def test_matching_storage_keeps_the_published_codes(pools, tmp_path):
             torch.testing.assert_close(values[key], published[key], rtol=bound, atol=0)
             if format != "fp8":  # whose exponents may have moved
                 assert codes[key].flatten().equal(on_disk[key].view(torch.uint8).flatten())
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_a_comfyui_single_file_with_fused_qkv(pools, tmp_path, scaled):
+    plain, quantized = original("z_image", tmp_path), {}
+    for name, tensor in plain.items():
+        if files.in_blocks(name, tensor):
+            codes, scale = tensor.to(files.FP8), 1
+            if scaled:
+                codes, scale = files.to_fp8(tensor, (None, None), torch.Tensor.bfloat16)
+                quantized[name.removesuffix("weight") + "scale_weight"] = scale.float().squeeze()
+                quantized["scaled_fp8"] = torch.zeros(2).to(files.FP8)
+            quantized[name], plain[name] = codes, codes.float() * scale
+    assert any("qkv" in name for name in quantized)
+    file, cls = saved(tmp_path / "fp8.sft", plain | quantized, COMFY), tiny.model_class("z_image")
+    stock = stock_of("z_image", saved(tmp_path / "plain.safetensors", plain), tmp_path).state_dict()
+
+    def load():
+        model = load_sharded(cls, file, config=tmp_path)
+        return whole(model.state_dict()), stored(file, "fp8", cls, config=tmp_path)[1]
+
+    ours, in_fp8 = pools(3).call(load)[0]
+    torch.testing.assert_close(ours, dict(stock), rtol=0, atol=0)
+    in_fp8 = {name: values for name, values in in_fp8.items() if files.in_blocks(name, values)}
+    assert "layers.0.attention.to_k.weight" in in_fp8
+    torch.testing.assert_close(in_fp8, {name: stock[name] for name in in_fp8}, rtol=0, atol=0)
 
 
 def test_blocks_along_a_row_are_rounded_again_unless_their_scales_are_powers_of_two():
