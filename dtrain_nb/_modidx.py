@@ -6701,6 +6701,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'dtrain_nb/sharding/loading/formats.py')},
             'dtrain_nb.sharding.loading.loader': { 'dtrain_nb.sharding.loading.loader._allocate': ( 'api/sharding/loading/loader.html#_allocate',
                                                                                                     'dtrain_nb/sharding/loading/loader.py'),
+                                                   'dtrain_nb.sharding.loading.loader._copy_in': ( 'api/sharding/loading/loader.html#_copy_in',
+                                                                                                   'dtrain_nb/sharding/loading/loader.py'),
                                                    'dtrain_nb.sharding.loading.loader._fill': ( 'api/sharding/loading/loader.html#_fill',
                                                                                                 'dtrain_nb/sharding/loading/loader.py'),
                                                    'dtrain_nb.sharding.loading.loader._own_rows': ( 'api/sharding/loading/loader.html#_own_rows',

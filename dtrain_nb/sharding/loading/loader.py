@@ -95,6 +95,24 @@ def _targets(model: nn.Module) -> Iterator[tuple[str, list[torch.Tensor], str | 
         yield base_name(f"{path}.weight"), parts, layer.quantization
 
 
+def _copy_in(
+    lazy: LazyTensor,
+    parts: list[torch.Tensor],
+    format: str | None,
+    weights: Dequantized,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    rows = lazy.compute(weights.read)
+    if format is None:
+        parts[0].copy_(rows)
+        return
+    rows = rows.to(device, dtype)
+    values = quantize_rows(rows, format, weights.scales(lazy, format))
+    for part, value in zip(parts, values, strict=True):
+        part.copy_(value)
+
+
 @torch.no_grad()
 def _fill(
     model: nn.Module, weights: Dequantized, found: Found, dtype: torch.dtype, world: World
@@ -111,13 +129,8 @@ def _fill(
     title = f"Loading {type(model).__name__}"
     with tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=world.rank > 0) as bar:
         for (lazy, *tied), parts, format in reads:
-            values = [lazy.compute(weights.read)]
-            if format:
-                rows = values[0].to(world.device, dtype)
-                values = list(quantize_rows(rows, format, weights.scales(lazy, format)))
-            for part, value in zip(parts, values, strict=True):
-                part.copy_(value)
-                bar.update(part.nbytes)
+            _copy_in(lazy, parts, format, weights, dtype, world.device)
+            bar.update(sum(part.nbytes for part in parts))
             for other in tied:
                 if not torch.equal(parts[0], other.compute(weights.read).to(parts[0])):
                     raise ConfigError(

@@ -34,6 +34,7 @@ pytestmark = pytest.mark.filterwarnings("error:The files hold tensors")
 
 LORA = LoraConfig(r=2, target_modules=["q_proj", "to_q"])
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+MXFP8 = {"quant_method": "fp8", "weight_block_size": [1, 16]}
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -84,6 +85,12 @@ def power_of_two(scale):
     return scale.log2().ceil().exp2()
 
 
+def exponents_as_bytes(name, tensor):
+    if files.in_blocks(name, tensor):
+        codes, scale = files.to_fp8(tensor, MXFP8["weight_block_size"], power_of_two)
+        return {name: codes, f"{name}_scale_inv": (scale.log2() + 127).byte()}
+
+
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_finegrained_fp8_as_transformers_dequantizes_it(pools, tmp_path, dtype):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
@@ -92,6 +99,7 @@ def test_finegrained_fp8_as_transformers_dequantizes_it(pools, tmp_path, dtype):
     files.save_finegrained(llama(), tmp_path / "tensor", None)
     as_byte = lambda scale: power_of_two(scale).to(torch.float8_e8m0fnu)  # noqa: E731
     files.save_finegrained(llama(), tmp_path / "ue8m0", [16, 16], rounded=as_byte)
+    files.rewrite(llama(), tmp_path / "bytes", exponents_as_bytes, MXFP8)
     config = transformers.FineGrainedFP8Config(dequantize=True)
     expected = {
         path.name: by_transformers(path, config, dtype or torch.float32)
@@ -110,11 +118,19 @@ def test_partial_blocks_rows_and_tensors_as_transformers_multiplies_them(pools, 
     files.save_fp8(llama(), tmp_path / "fbgemm", fbgemm, (1, None), "weight_scale", beside)
     modelopt["quant_algo"], beside["k_scale"] = "FP8", torch.tensor(2.0)
     files.save_fp8(llama(), tmp_path / "modelopt", modelopt, (None, None), "weight_scale", beside)
+
+    def stacked(name, tensor):
+        if tensor.ndim == 3:
+            codes, scales = zip(*(files.to_fp8(one, (20, 28)) for one in tensor), strict=True)
+            return {name: torch.stack(codes), f"{name}_scale_inv": torch.stack(scales)}
+
+    config = {"quant_method": "fp8", "weight_block_size": [20, 28]}
+    files.rewrite(gpt_oss(), tmp_path / "stacked", stacked, config)
     expected = {}
     for path in tmp_path.iterdir():
         tensors = expected[path.name] = load_file(path / "model.safetensors")
-        block = [20, 28] if path.name == "partial" else None
-        for name in [name for name in tensors if "weight_scale" in name]:
+        block = [20, 28] if path.name in ("partial", "stacked") else None
+        for name in [name for name in tensors if name.endswith(("weight_scale", "_scale_inv"))]:
             weight = name.partition("_scale")[0]
             tensors[weight] = _dequantize_fp8_weight(
                 tensors[weight], tensors[name], block, torch.float32
