@@ -28,7 +28,8 @@ CALLS = {
     "Checkpointer.steps": "",
     "FSDPConfig": "sharding_strategy backward_prefetch cpu_offload num_replicate num_shard "
     "mixed_precision_dtype use_device_mesh * recompute fp32_attention compile "
-    "block_types quantize fp8_matmul tile_tokens cache_modulation gather_for_sampling",
+    "block_types quantize quantize_experts fp8_matmul tile_tokens cache_modulation "
+    "gather_for_sampling",
     "Pool": "num_processes device * devices share_devices nodes address",
     "Pool.run": "code * ranks background",
     "Pool.call": "function *",

@@ -48,7 +48,8 @@ from dtrain_nb.checkpoint.storage.tensors import (
     size_of,
     spec_of,
 )
-from ..models.quantized import FORMATS, STORED
+from ..models.quantized.linear import FORMATS
+from ..models.quantized.stored import weights_of_keys
 from ..models.wrappers import adapter_parameters, clean_name, unwrap
 from ..runtime.collectives import gather_results, together
 from ..runtime.devices import synchronize
@@ -252,9 +253,10 @@ def _compare_base(reader: Reader, entry: str, module: nn.Module) -> _BaseCompari
     specs = {key: spec_of(tensor) for key, tensor in state.items()}
     here = {"frozen": specs, "quantized": quantized}
     rounding = _changed_rounding(reader, entry, here)
+    coded = weights_of_keys(saved.get("quantized", {}))
     stored_alike = {}
     for key, spec in frozen.items():
-        if rounding and key.endswith(STORED):  # codes also depend on the dtype before quantizing
+        if rounding and key in coded:  # codes also depend on the dtype before quantizing
             continue
         if specs.get(key) == {"dtype": spec["dtype"], "shape": spec["shape"]}:
             stored_alike[key] = state[key]
@@ -266,13 +268,25 @@ def _compare_base(reader: Reader, entry: str, module: nn.Module) -> _BaseCompari
     return _BaseComparison(partial_fingerprints(stored_alike, reader.rank), differing, rounding)
 
 
-def _setting_for(then: str, now: str) -> str:
-    """The argument that gives a weight the dtype or format that it had `then`."""
+def _setting_for(then: str, now: str, beside_quantized: bool) -> str:
+    """The argument that gives a weight the dtype or format that it had `then`.
+
+    `beside_quantized` says that it is a stack of experts, in a run that quantized some weights.
+    """
+    if beside_quantized and (then in FORMATS) != (now in FORMATS):
+        return f"quantize_experts={then in FORMATS}"
     if then in FORMATS:
         return f"quantize={then!r}"
     if now in FORMATS:
         return "quantize=None"
     return f"dtype=torch.{then}"
+
+
+def _stack_names(module: nn.Module) -> set[str]:
+    """The weights of three dimensions, quantized or not."""
+    coded = weights_of_keys(quantization_of(module))
+    state = module_state(module)
+    return {coded.get(key, key) for key, value in state.items() if getattr(value, "ndim", 0) == 3}
 
 
 def check_base(reader: Reader, entry: str, module: nn.Module) -> None:
@@ -291,7 +305,10 @@ def check_base(reader: Reader, entry: str, module: nn.Module) -> None:
     rounding = ranks[0].rounding
     if rounding:
         key, (then, now) = next(iter(rounding.items()))
-        settings = sorted({_setting_for(*formats) for formats in rounding.values()})
+        stacks = set()
+        if "quantized" in reader.manifest["entries"][entry]:
+            stacks = _stack_names(module)
+        settings = sorted({_setting_for(*both, name in stacks) for name, both in rounding.items()})
         raise CheckpointError(
             f"{reader.folder} was trained on a base with other rounding: {entry}.{key} was {then}, "
             f"and is {now} here. Nothing was loaded. Load the base with {' and '.join(settings)}, "

@@ -28,7 +28,14 @@ from dtrain_nb.checkpoint.storage.tensors import (
     has_own_dispatch,
     spec_of,
 )
-from ..models.quantized import STORED, dequantize_rows, quantized_layers
+from dtrain_nb.models.quantized.stored import (
+    by_weight,
+    dequantize_weight,
+    listed_as,
+    quantized_weights,
+    stored_keys,
+    weights_of_keys,
+)
 from ..models.wrappers import clean_name, unwrap
 from ..runtime.errors import CheckpointError, ConfigError
 from ..runtime.tensors import local_part
@@ -116,25 +123,27 @@ Record = Mapping[str, Any]
 
 
 def quantization_of(module: nn.Module) -> dict[str, dict[str, Any]]:
-    """The `format`, and the weight's `shape` and `dtype`, of each quantized layer."""
+    """The `format`, and the weight's `shape` and `dtype`, of each quantized layer or stack."""
     return {
-        clean_name(path): {
-            "format": layer.quantization,
-            "shape": list(layer.weight_shape),
-            "dtype": CODES[layer.weight_dtype],
+        listed_as(clean_name(name), stored.shape): {
+            "format": stored.format,
+            "shape": list(stored.shape),
+            "dtype": CODES[stored.dtype],
         }
-        for path, layer in quantized_layers(unwrap(module, keep_peft=True)).items()
+        for name, stored in quantized_weights(unwrap(module, keep_peft=True)).items()
     }
 
 
 def storage_of(record: Record) -> dict[str, tuple[str, list[int]]]:
     """The format or dtype, and the shape, of each quantized or frozen weight of a `record`."""
     storage = {}
+    quantized = record.get("quantized", {})
+    coded = weights_of_keys(quantized)
     for key, spec in record.get("frozen", {}).items():
-        if not key.endswith(STORED):  # a quantized layer's codes and scales count as its weight
+        if key not in coded:  # codes and scales count as their weight
             storage[key] = dtype_name(spec), spec["shape"]
-    for path, layer in record.get("quantized", {}).items():
-        storage[f"{path}.weight"] = layer["format"], layer["shape"]
+    for name, entry in by_weight(quantized).items():
+        storage[name] = entry["format"], entry["shape"]
     return storage
 
 # %% ../../nbs/api/checkpoint/snapshot.ipynb #48c3935e
@@ -151,10 +160,9 @@ def sample_weights(
         if key in state:
             row = local_part(state[key])[:1]
         else:
-            layer = key.removesuffix("weight")
-            codes, scales = (local_part(state[layer + name])[:1].cpu() for name in STORED)
+            codes, scales = (local_part(state[part])[:1].cpu() for part in stored_keys(key))
             format, shape = storage[key]
-            row = dequantize_rows(codes, scales, format, shape[1], torch.float32)
+            row = dequantize_weight(codes, scales, format, shape[1])
         samples[key] = row[:, :32].flatten().float().nan_to_num().tolist()
     return samples
 

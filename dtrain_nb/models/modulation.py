@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .family import Modulation
-from .quantized import mix_in
+from .quantized.linear import mix_in
 from .registry import family_of
 from .wrappers import adapter_parameters, unwrap
 from ..runtime.errors import ConfigError

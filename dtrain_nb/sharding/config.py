@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..models.modulation import modulation_weights
-from ..models.quantized import FORMATS
+from ..models.quantized.linear import FORMATS
 from ..models.registry import family_of
 from ..runtime.errors import ConfigError, check_choice, whole_number
 from ..runtime.mesh import Mesh
@@ -92,6 +92,7 @@ class FSDPConfig:
     compile: bool = False  # compile each block
     block_types: Any = None  # classes, or their names, to shard one by one; by default the model's
     quantize: str | None = None  # store the blocks' frozen linear weights as int8, fp8 or nf4
+    quantize_experts: bool = True  # `quantize` also takes the frozen stacks of an expert model
     fp8_matmul: bool = False  # run the blocks' large products in FP8, frozen or trained
     tile_tokens: int | None = None  # MLPs work on this many tokens at a time, in both passes
     cache_modulation: bool = False  # frozen layers that read only the timestep leave the device
@@ -121,6 +122,7 @@ class FSDPConfig:
             "use_device_mesh",
             "fp32_attention",
             "compile",
+            "quantize_experts",
             "fp8_matmul",
             "cache_modulation",
             "gather_for_sampling",

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 from torch.overrides import TorchFunctionMode
 
-from ..models.quantized import Quantized
+from ..models.quantized.linear import Quantized
 from ..models.registry import family_of
 from ..runtime.devices import supports_bf16
 from ..runtime.errors import ConfigError

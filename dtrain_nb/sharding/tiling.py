@@ -17,7 +17,7 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from ..models.family import eval_mode
-from ..models.quantized import mix_in
+from ..models.quantized.linear import mix_in
 from ..runtime.errors import ConfigError
 from ..runtime.internals.torch_state import swapped_parameters
 from ..runtime.internals.torch_tracing import real_tensors

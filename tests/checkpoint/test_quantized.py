@@ -16,7 +16,7 @@ from dtrain_nb import (
     fsdp_wrapper,
     load_sharded,
 )
-from dtrain_nb.models.quantized import quantized_layers
+from dtrain_nb.models.quantized.linear import quantized_layers
 from tests import architectures, tiny
 from tests.checkpoint.export.test_export import output
 from tests.checkpoint.export.test_merge import assert_same_outputs, stock_of, trained

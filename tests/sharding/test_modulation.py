@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 import dtrain_nb as dt
 from dtrain_nb.models import modulation
-from dtrain_nb.models.quantized import quantized_layers
+from dtrain_nb.models.quantized.linear import quantized_layers
 from tests import tiny, tiny_pipelines
 from tests.sharding.common import (
     BATCH,

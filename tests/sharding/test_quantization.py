@@ -15,8 +15,13 @@ from dtrain_nb import (
     flow_matching_loss,
     fsdp_wrapper,
 )
-from dtrain_nb.models import quantized
-from dtrain_nb.models.quantized import FORMATS, dequantize_rows, quantize_rows, quantized_layers
+from dtrain_nb.models.quantized import linear as quantized
+from dtrain_nb.models.quantized.linear import (
+    FORMATS,
+    dequantize_rows,
+    quantize_rows,
+    quantized_layers,
+)
 from dtrain_nb.runtime.tensors import local_part
 from dtrain_nb.sharding.quantization import linear_layers
 from dtrain_nb.sharding.recompute import checkpointed

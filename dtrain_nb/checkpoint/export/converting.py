@@ -37,7 +37,12 @@ from dtrain_nb.checkpoint.storage.tensors import (
     size_of,
     spec_of,
 )
-from ...models.quantized import STORED, quantize_rows
+from dtrain_nb.models.quantized.stored import (
+    by_weight,
+    quantize_weight,
+    stored_keys,
+    weights_of_keys,
+)
 from ...models.weights import Lazies, LazyTensor, Read, base_name
 from ...runtime.errors import CheckpointError, ConfigError, check_choice
 
@@ -90,17 +95,19 @@ class _Base:
     read: Read
     latest: dict[str, torch.Tensor] = field(default_factory=dict)  # one layer's codes and scales
 
+    def __post_init__(self) -> None:
+        self.quantized = by_weight(self.record["quantized"])
+        self.weight_of = weights_of_keys(self.record["quantized"])
+
     def _published(self, key: str) -> LazyTensor | None:
         """What the base's files hold for the weight, the codes or the scales `key`."""
-        path, _, last = base_name(key).removeprefix(self.prefix).rpartition(".")
-        if last in STORED:
-            last = "weight"
-        return self.tensors.get(f"{path}.{last}".lstrip("."))
+        name = self.weight_of.get(key, key)
+        return self.tensors.get(base_name(name).removeprefix(self.prefix))
 
     def identity(self, key: str) -> Any:
         """A value that tied keys share."""
         published = self._published(key)
-        return key if published is None or key.endswith(STORED) else published
+        return key if published is None or key in self.weight_of else published
 
     def _candidates(self, key: str) -> Iterator[torch.Tensor]:
         """Each way in which the run may have rounded `key`."""
@@ -110,14 +117,14 @@ class _Base:
         if published is None:
             return
         values = published.compute(self.read)
-        path, _, last = key.rpartition(".")
-        if last not in STORED:
+        if key not in self.weight_of:
             yield values.to(DTYPES[self.record["frozen"][key]["dtype"]])
             return
-        format = self.record["quantized"][path]["format"]
+        name = self.weight_of[key]
+        format = self.quantized[name]["format"]
         for dtype in (torch.bfloat16, values.dtype, torch.float16):  # it was loaded in one of them
-            parts = zip(STORED, quantize_rows(values.to(dtype), format), strict=True)
-            self.latest = {f"{path}.{name}": part for name, part in parts}
+            parts = quantize_weight(values.to(dtype), format)
+            self.latest = dict(zip(stored_keys(name), parts, strict=True))
             yield self.latest[key]
 
     def fetch(self, key: str) -> torch.Tensor:

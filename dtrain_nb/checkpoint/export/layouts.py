@@ -20,7 +20,7 @@ import torch
 from ..recipes import Recipe
 from ..storage.files import some
 from ..storage.tensors import DTYPES
-from ...models.quantized import STORED, dequantize_rows
+from ...models.quantized.stored import by_weight, dequantize_weight, stored_keys
 from ...models.weights import Lazies, derive, merge_lora, to_published
 from ...runtime.errors import ConfigError
 
@@ -37,15 +37,15 @@ class FileLayout:
 
 # %% ../../../nbs/api/checkpoint/export/layouts.ipynb #e9f01553
 def dequantized(weights: Lazies, quantized: Mapping[str, Mapping[str, Any]]) -> Lazies:
-    """`weights` with a float weight for the codes and scales of each `quantized` layer."""
+    """`weights` with a float weight for the codes and scales of each that is `quantized`."""
     plain = dict(weights)
-    for path, layer in quantized.items():
-        if f"{path}.{STORED[0]}" not in plain:  # an adapter's checkpoint leaves them out
+    for name, entry in by_weight(quantized).items():
+        keys = stored_keys(name)
+        if keys[0] not in plain:  # an adapter's checkpoint leaves them out
             continue
-        parts = [plain.pop(f"{path}.{name}") for name in STORED]
-        format, shape = layer["format"], layer["shape"]
-        unpack = partial(dequantize_rows, format=format, columns=shape[1], dtype=torch.float32)
-        plain[f"{path}.weight"] = derive(unpack, parts, shape, DTYPES[layer["dtype"]])
+        parts = [plain.pop(key) for key in keys]
+        unpack = partial(dequantize_weight, format=entry["format"], columns=entry["shape"][-1])
+        plain[name] = derive(unpack, parts, entry["shape"], DTYPES[entry["dtype"]])
     return plain
 
 

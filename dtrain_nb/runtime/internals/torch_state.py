@@ -41,9 +41,10 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #0b6fe62e
-def dtensor_from_rows(rows: torch.Tensor, shape: tuple[int, int], like: DTensor) -> DTensor:
-    """The matrix of this `shape`, sharded as `like` is, of which this rank has `rows`."""
-    meta = TensorMeta(torch.Size(shape), (shape[1], 1), rows.dtype)
+def dtensor_from_rows(rows: torch.Tensor, shape: tuple[int, ...], like: DTensor) -> DTensor:
+    """The tensor of this `shape`, sharded as `like` is, of which this rank has `rows`."""
+    strides = torch.empty(shape, device="meta").stride()
+    meta = TensorMeta(torch.Size(shape), strides, rows.dtype)
     return DTensor(rows, DTensorSpec(like.device_mesh, like.placements, meta), requires_grad=False)
 
 # %% ../../../nbs/api/runtime/internals/torch_state.ipynb #87fd5f44

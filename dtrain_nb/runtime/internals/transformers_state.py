@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['declared_blocks', 'declared_fp32', 'loaded_from', 'used_conversions', 'set_used_conversions', 'strict_fp32_modules',
            'unsaved_keys', 'keys_to_ignore', 'model_from_config', 'wrap_unfinished_check', 'replace_loss_function',
-           'force_checkpoint_function', 'deepspeed_config_hidden']
+           'grouped_product', 'force_checkpoint_function', 'deepspeed_config_hidden']
 
 # %% ../../../nbs/api/runtime/internals/transformers_state.ipynb #a9dc49a8
 from collections.abc import Callable, Iterator
@@ -75,6 +75,13 @@ def wrap_unfinished_check(model: Any, around: Callable[..., bool]) -> None:
 def replace_loss_function(model: Any, function: Callable[..., Any]) -> Patch:
     """Make `function` the model's `loss_function`, until the patch is undone."""
     return replace(model, "_loss_function", function)
+
+# %% ../../../nbs/api/runtime/internals/transformers_state.ipynb #4452db7f
+def grouped_product(rows: Any, weights: Any, ends: Any) -> Any:
+    """Each group of `rows` times its own matrix of `weights`. `ends` says where the groups end."""
+    from transformers.integrations import moe
+
+    return moe._grouped_mm(rows, weights, ends)
 
 # %% ../../../nbs/api/runtime/internals/transformers_state.ipynb #1976ec53
 def force_checkpoint_function(model_class: type, function: Callable[..., Any]) -> Patch:
