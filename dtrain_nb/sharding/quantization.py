@@ -84,12 +84,14 @@ def quantizable(
         names = [
             name
             for name, p in module.named_parameters(recurse=False)
-            if p.ndim == 3 and not p.requires_grad and p not in exact
+            if p.ndim == 3 and p.is_floating_point() and not p.requires_grad and p not in exact
         ]
-        if names and not isinstance(module, QuantizedExperts):
+        is_done = isinstance(module, QuantizedExperts)
+        if names and not is_done:
             stacks[path] = names
-        if names:
-            parents.add(base_name(path + ".").rsplit(".", 2)[0] + ".")
+        if names or is_done:
+            # Without peft's wrappers and the module's own name, such as "layers.0.mlp.".
+            parents.add(re.sub(r"[^.]+\.$", "", base_name(f"{path}.")))
 
     def is_router(path: str) -> bool:
         return any(path.startswith(p) and _ROUTER.match(path, len(p)) for p in parents)

@@ -12,6 +12,7 @@ from dtrain_nb import (
     Checkpointer,
     CheckpointError,
     ConfigError,
+    FSDPConfig,
     export_pretrained,
     fsdp_wrapper,
     load_sharded,
@@ -21,6 +22,8 @@ from dtrain_nb.models.quantized.experts import connect_adapters
 from dtrain_nb.models.quantized.linear import FORMATS, dequantize_rows, quantize_rows
 from dtrain_nb.models.quantized.stored import quantized_weights
 from dtrain_nb.runtime.internals.torch_state import parameter_table
+from dtrain_nb.sharding.planner.cards import Card
+from dtrain_nb.sharding.planner.planner import GIB, Estimator, PlanRequest
 from dtrain_nb.sharding.quantization import round_layers
 from tests import tiny
 from tests.checkpoint.helpers import dtrain
@@ -33,6 +36,7 @@ from tests.sharding.common import (
     error,
     fp32,
     loss_of,
+    saved_for_backward,
     step,
     whole,
     without_code_generation,
@@ -127,17 +131,26 @@ def test_sharded_steps_match_the_stock_model(pools, device):
     pools(3 if device == "cpu" else 2, device).call(check)
 
 
-@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
-def test_a_compiled_block_is_one_graph(pools, implementation):
-    def check():
-        def build():
-            return adapted("Qwen3Moe", implementation, num_hidden_layers=1)
+@pytest.mark.parametrize(
+    "implementation, recompute", [("grouped_mm", "full"), ("batched_mm", "none")]
+)
+def test_a_compiled_block_is_one_graph_with_the_same_gradients(pools, implementation, recompute):
+    def build(compile):  # in bf16, the only dtype in which torch's grouped product is compiled
+        model = base("Qwen3Moe", implementation, num_hidden_layers=1, moe_intermediate_size=24)
+        adapter = lora()
+        adapter.target_modules = set()  # a linear layer's adapter rounds otherwise when compiled
+        inject_adapter_in_model(adapter, model).enable_input_require_grads()
+        return fsdp_wrapper(model, FSDPConfig(quantize="nf4", compile=compile, recompute=recompute))
 
-        recompute = "full" if implementation == "grouped_mm" else "none"
+    def check():
         with without_code_generation(graphs := []):
-            model = fsdp_wrapper(build(), fp32(quantize="nf4", compile=True, recompute=recompute))
-        assert_same_step(model, rounded(build(), "nf4"), tiny.inputs("llama", BATCH))
+            model = build(compile=True)
+        batch, ours = tiny.inputs("llama"), []
+        kept = saved_for_backward(lambda: ours.append(step(model, batch)))
+        torch.testing.assert_close(ours[0], step(build(compile=False), batch))
         assert len(graphs) == 1
+        stacks = {t.shape[1:] for t in kept if t.is_floating_point() and len(t.shape) == 3}
+        assert stacks.isdisjoint({(32, 24), (24, 32), (48, 32), (32, 48)})
 
     pools(1).call(check)
 
@@ -164,6 +177,29 @@ def test_a_generated_token_dequantizes_only_its_own_experts(implementation):
     tokens, layers, stacks, chosen = 4, 2, 2, 2
     unpacked = sum(len(call.args[0]) for call in unpack.call_args_list)
     assert unpacked == tokens * layers * stacks * chosen
+
+
+def test_the_planner_predicts_a_real_step(pools):
+    sizes = {"num_experts": 32, "hidden_size": 128, "moe_intermediate_size": 256}
+    config = FSDPConfig(quantize="nf4", mixed_precision_dtype=torch.float16, recompute="full")
+
+    def build():
+        return base("Qwen3Moe", **sizes).model
+
+    def batch(size):
+        return {"inputs_embeds": torch.randn(size, 32, 128, dtype=torch.float16)}
+
+    def check():
+        with patch.object(experts, "AT_ONCE", 2**20):  # half of the larger stack
+            request = PlanRequest(build, batch, 1, Card(GIB), config, lora())
+            planned = Estimator(request).setting(config).peak(4)
+            model = fsdp_wrapper(inject_adapter_in_model(lora(), build().half()), config)
+            weights = sum(p.to_local().nbytes for p in model.parameters())
+            working = allocated(lambda: model(**batch(4))[0].float().square().mean().backward())
+        return sum(planned.values()) - planned["optimizer"], weights + working.max()
+
+    planned, measured = pools(1).call(check)[0]
+    assert planned == pytest.approx(measured, rel=0.1)
 
 
 def test_adapters_can_be_added_late_and_switched():

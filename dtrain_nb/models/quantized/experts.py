@@ -20,11 +20,11 @@ from torch.distributed.tensor import DTensor
 
 from .linear import input_for, mix_in, quantize_rows, unpack_rows
 from ...runtime.errors import ConfigError
-from ...runtime.internals.patches import wrap
+from ...runtime.internals.patches import Patch, applied_once, wrap
 from ...runtime.internals.peft_state import experts_are_transposed
 from ...runtime.internals.torch_state import dtensor_from_rows, parameter_table
 from ...runtime.internals.torch_tracing import is_fake_tensor
-from ...runtime.internals.transformers_state import grouped_product
+from ...runtime.internals.transformers_state import grouped_product, wrap_grouped_product
 from ...runtime.tensors import local_part
 
 # %% ../../../nbs/api/models/quantized/experts.ipynb #9af2edd2
@@ -150,6 +150,16 @@ class LowRank(NamedTuple):
     scale: float
 
 
+# The compiler ignores `contiguous()`, and may then pick strides that a grouped product refuses.
+@torch.library.custom_op("dtrain_nb::contiguous", mutates_args=())
+def _contiguous(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+_contiguous.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
+_contiguous.register_autograd(lambda ctx, grad: grad)
+
+
 def _low_rank_product(
     x: Tensor, change: LowRank, index: Tensor | None, ends: Tensor | None, transposed: bool
 ) -> Tensor:
@@ -162,8 +172,8 @@ def _low_rank_product(
     if ends is None:
         return torch.bmm(torch.bmm(x, first) * change.scale, second)
     spare = -first.shape[2] % 8  # a grouped product needs rows that are multiples of 16 bytes
-    first = F.pad(first, (0, spare)).contiguous()
-    second = F.pad(second, (0, 0, 0, spare)).contiguous()
+    first = _contiguous(F.pad(first, (0, spare)))
+    second = _contiguous(F.pad(second, (0, 0, 0, spare)))
     output: Tensor = grouped_product(grouped_product(x, first, ends) * change.scale, second, ends)
     return output
 
@@ -186,9 +196,6 @@ def _unsupported(use: str) -> ConfigError:
     )
 
 
-_GROUPED = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
-
-
 class Stack:
     """Stands for a stack with its `changes` added, or for the experts `index` of it."""
 
@@ -209,9 +216,6 @@ class Stack:
 
     def numel(self) -> int:
         return math.prod(self.shape)
-
-    def data_ptr(self) -> int:
-        return 0  # transformers asks whether the weights are aligned, as new tensors are
 
     def float(self) -> "Stack":
         return Stack(self.stored, self.changes, torch.float32, self.index, self.transposed)
@@ -255,18 +259,27 @@ class Stack:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__name__
-        options = {key: value for key, value in (kwargs or {}).items() if value is not None}
-        ends = options.pop("offs", None) if name in _GROUPED else None
-        if len(args) != 2 or options:
+        if len(args) != 2 or kwargs:
             raise _unsupported(name)
         left, right = args
         if name == "linear" and isinstance(right, Stack):
             return right.transpose(-2, -1).multiply(left)
-        if name in ("bmm", "matmul", "__matmul__", *_GROUPED) and isinstance(right, Stack):
-            return right.multiply(left, ends)
+        if name in ("bmm", "matmul", "__matmul__") and isinstance(right, Stack):
+            return right.multiply(left)
         if name == "bmm":
             return left.transpose(-2, -1).multiply(right.mT).mT
         raise _unsupported(name)
+
+# %% ../../../nbs/api/models/quantized/experts.ipynb #b08af08f
+def _grouped(stock: Callable[..., Tensor], rows: Tensor, weights: Any, offs: Tensor) -> Tensor:
+    if isinstance(weights, Stack):
+        return weights.multiply(rows, offs)
+    return stock(rows, weights, offs)
+
+
+@applied_once
+def _take_grouped_products() -> Patch:
+    return wrap_grouped_product(_grouped)
 
 # %% ../../../nbs/api/models/quantized/experts.ipynb #c40b4951
 class QuantizedExperts(nn.Module):
@@ -308,6 +321,7 @@ def quantize_experts(
     module: Any, names: Collection[str], format: str, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Quantize the stacks `names` of `module`, in place. It will compute in `dtype`."""
+    _take_grouped_products()
     shapes = {}
     for name in names:
         stack = getattr(module, name).detach()

@@ -125,7 +125,15 @@ def _any_fake(values: Iterable[Any]) -> bool:
     return any(isinstance(value, FakeTensor) for value in values)
 
 
+def _grouped_result(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """The shape of a grouped product. torch's fake kernel takes only bf16, unlike the real ones."""
+    groups = ends.shape if right.ndim == 2 else ()  # the weights' gradient
+    return left.new_empty(*groups, len(left), right.shape[-1])
+
+
 def _run_with_real_masks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func is aten._grouped_mm.default and args[0].ndim == 2 and _any_fake(args):
+        return _grouped_result(*args[:3])
     # Most operators have a fake tensor right in `args`, which is far quicker than a search.
     if _any_fake(args) or _any_fake(tensors_in((args, kwargs))) or "empty" in func.name():
         return func(*args, **kwargs)

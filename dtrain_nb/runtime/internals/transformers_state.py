@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['declared_blocks', 'declared_fp32', 'loaded_from', 'used_conversions', 'set_used_conversions', 'strict_fp32_modules',
            'unsaved_keys', 'keys_to_ignore', 'model_from_config', 'wrap_unfinished_check', 'replace_loss_function',
-           'grouped_product', 'force_checkpoint_function', 'deepspeed_config_hidden']
+           'grouped_product', 'wrap_grouped_product', 'force_checkpoint_function', 'deepspeed_config_hidden']
 
 # %% ../../../nbs/api/runtime/internals/transformers_state.ipynb #a9dc49a8
 from collections.abc import Callable, Iterator
@@ -82,6 +82,13 @@ def grouped_product(rows: Any, weights: Any, ends: Any) -> Any:
     from transformers.integrations import moe
 
     return moe._grouped_mm(rows, weights, ends)
+
+
+def wrap_grouped_product(around: Callable[..., Any]) -> Patch:
+    """Send transformers' grouped products to `around(stock, rows, weights, offs)`."""
+    from transformers.integrations import moe
+
+    return wrap(moe, "_grouped_mm", around)
 
 # %% ../../../nbs/api/runtime/internals/transformers_state.ipynb #1976ec53
 def force_checkpoint_function(model_class: type, function: Callable[..., Any]) -> Patch:
