@@ -18,7 +18,7 @@ from dtrain_nb import (
     load_sharded,
     plan_memory,
 )
-from dtrain_nb.models.quantized import dequantize_rows, quantize_rows, quantized_layers
+from dtrain_nb.models.quantized.linear import dequantize_rows, quantize_rows, quantized_layers
 from dtrain_nb.models.weights import base_name
 from dtrain_nb.sharding.loading import formats
 from dtrain_nb.sharding.loading.loader import open_pretrained
@@ -46,6 +46,11 @@ def language_model(kind, **settings):
 
 def llama(**settings):
     return tiny.build("llama", num_hidden_layers=1, **settings)
+
+
+def qwen3_moe():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+    return language_model("qwen3_moe", moe_intermediate_size=32, **sizes)
 
 
 def gpt_oss():
@@ -93,9 +98,7 @@ def exponents_as_bytes(name, tensor):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_finegrained_fp8_as_transformers_dequantizes_it(pools, tmp_path, dtype):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
-    moe = language_model("qwen3_moe", moe_intermediate_size=32, **sizes)
-    files.save_finegrained(moe, tmp_path / "experts", [16, 8])
+    files.save_finegrained(qwen3_moe(), tmp_path / "experts", [16, 8])
     files.save_finegrained(llama(), tmp_path / "tensor", None)
     as_byte = lambda scale: power_of_two(scale).to(torch.float8_e8m0fnu)  # noqa: E731
     files.save_finegrained(llama(), tmp_path / "ue8m0", [16, 16], rounded=as_byte)
@@ -345,6 +348,29 @@ def test_a_run_on_such_a_base_exports_plain_weights(pools, tmp_path, format):
         assert "quantization" not in (tmp_path / folder / "config.json").read_text()
         stock = AutoModelForCausalLM.from_pretrained(tmp_path / folder)
         torch.testing.assert_close(stock(torch.arange(8)[None]).logits, logits)
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "fp8"])
+def test_experts_in_our_fp8_keep_their_published_values(pools, tmp_path, kind):
+    if kind == "mxfp4":
+        files.save_mxfp4(gpt_oss(), tmp_path / "base")
+    else:
+        files.save_finegrained(qwen3_moe(), tmp_path / "base", None, rounded=torch.Tensor.bfloat16)
+
+    def run():
+        config = fp32(quantize="fp8")
+        model = load_sharded(AutoModelForCausalLM, tmp_path / "base", config, lora=LORA)
+        Checkpointer(tmp_path / "run", {"model": model}, trainable_only=True).save(1, blocking=True)
+        export_pretrained(model, tmp_path / "live", merge=True)
+        return list(model.state_dict())
+
+    assert any(name.endswith("experts.gate_up_proj_codes") for name in pools(3).call(run)[0])
+    dtrain("export", tmp_path / "run", tmp_path / "merged", "--merge")
+    experts = {name: t for name, t in opened(tmp_path / "base").items() if t.ndim == 3}
+    assert len(experts) == 2
+    for folder in ("live", "merged"):
+        exported = opened(tmp_path / folder)
+        assert all(exported[name].equal(tensor) for name, tensor in experts.items())
 
 
 def test_a_plan_from_the_published_config(tmp_path):
