@@ -6785,6 +6785,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'dtrain_nb/sharding/loading/weights.py'),
                                                     'dtrain_nb.sharding.loading.weights._grown': ( 'api/sharding/loading/weights.html#_grown',
                                                                                                    'dtrain_nb/sharding/loading/weights.py'),
+                                                    'dtrain_nb.sharding.loading.weights._header': ( 'api/sharding/loading/weights.html#_header',
+                                                                                                    'dtrain_nb/sharding/loading/weights.py'),
                                                     'dtrain_nb.sharding.loading.weights._listing': ( 'api/sharding/loading/weights.html#_listing',
                                                                                                      'dtrain_nb/sharding/loading/weights.py'),
                                                     'dtrain_nb.sharding.loading.weights._may_be': ( 'api/sharding/loading/weights.html#_may_be',

@@ -188,10 +188,15 @@ class _Unmapped:
         return data.view(dtype).view(shape)
 
 
-def _open_unmapped(path: Path) -> dict[str, _Unmapped]:
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The header of a safetensors file, and where the tensors start."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
+        return header, file.tell()
+
+
+def _open_unmapped(path: Path) -> dict[str, _Unmapped]:
+    header, start = _header(path)
     header.pop("__metadata__", None)
     unknown = {entry["dtype"] for entry in header.values()} - _DTYPES.keys()
     if unknown:
@@ -248,7 +253,7 @@ class Weights:
                     raise ConfigError(f"{name} is in both {self._paths[name]} and {path}.")
                 self.stored[name], self._paths[name] = _describe(name, tensor), path
             if path.suffix in SAFETENSORS:
-                self.metadata |= safe_open(path, framework="pt").metadata() or {}
+                self.metadata |= _header(path)[0].get("__metadata__") or {}
 
     def read(self, name: str, rows: slice) -> torch.Tensor:
         """Some rows of a tensor, or all of a scalar. Copy them: they may be a view of the file."""
