@@ -263,7 +263,8 @@ class _FourBits(_Coded):
             code=self.nested[1].compute(read),
             blocksize=length,
         )
-        return absmax[first - low * length : last - low * length] + self.state["nested_offset"]
+        offset: float = self.state["nested_offset"]
+        return absmax[first - low * length : last - low * length] + offset
 
     def _blocks(self, start: int, stop: int) -> tuple[int, int]:
         width = math.prod(self.shape[1:])
