@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 from benchmarks.report import Row, report
 from benchmarks.workloads import qwen_image
 from dtrain_nb import Pool, export_pretrained, fsdp_wrapper, load_sharded
+from tests import quantized_files
 
 MIB = 2**20
 
@@ -117,6 +119,61 @@ def saved_adapter_rows(blocks=2, heads=16):
     ]
 
 
+def quantized_rows(width=2048, layers=4):
+    """Each format that transformers can dequantize on a CPU, into a frozen bf16 model."""
+    import transformers
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def build(kind, width):
+        sizes = {"hidden_size": width, "num_hidden_layers": layers, "vocab_size": 1024}
+        sizes |= {"num_attention_heads": width // 64, "num_key_value_heads": width // 64}
+        if kind == "gpt_oss":
+            sizes |= {"intermediate_size": width // 2, "num_local_experts": 8}
+        else:
+            sizes["intermediate_size"] = 4 * width
+        config = AutoConfig.for_model(kind, **sizes)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+    def ours(cls, folder):
+        return load_sharded(cls, folder, frozen=True)
+
+    def theirs(config_class, cls, folder):
+        options = {"quantization_config": config_class(dequantize=True)} if config_class else {}
+        model = cls.from_pretrained(folder, dtype=torch.bfloat16, device_map="cpu", **options)
+        if config_class is None:  # bitsandbytes has no such option
+            model.dequantize(torch.bfloat16)
+        return fsdp_wrapper(model.requires_grad_(False))
+
+    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    cases = {
+        "FP8 by block": (
+            partial(quantized_files.save_finegrained, block=[128, 128]),
+            transformers.FineGrainedFP8Config,
+        ),
+        "compressed-tensors FP8 by row": (
+            partial(quantized_files.save_compressed, strategy="channel", block=[1, None]),
+            transformers.CompressedTensorsConfig,
+        ),
+        "MXFP4": (quantized_files.save_mxfp4, transformers.Mxfp4Config),
+        "bitsandbytes NF4": (partial(quantized_files.save_bitsandbytes, **nf4), None),
+        "bitsandbytes int8": (partial(quantized_files.save_bitsandbytes, load_in_8bit=True), None),
+    }
+    rows, peer = [], "from_pretrained, dequantizing, then wrapping"
+    for name, (save, config_class) in cases.items():
+        kind = "gpt_oss" if name == "MXFP4" else "llama"
+        with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as folder:
+            save(build(kind, 128), Path(small))
+            model = build(kind, width)
+            save(model, Path(folder))
+            what = f"{name}, {2 * model.num_parameters() / MIB:.0f} MiB in bf16"
+            arguments = AutoModelForCausalLM, small, folder
+            memory, seconds = on_fresh_ranks(ours, *arguments)
+            peer_memory, peer_seconds = on_fresh_ranks(partial(theirs, config_class), *arguments)
+        rows.append(Row(f"Extra memory on a rank, {what}", memory, peer_memory, peer, "MiB"))
+        rows.append(Row(f"Time to load {what}", seconds, peer_seconds, peer))
+    return rows
+
+
 if __name__ == "__main__":
     model, rows = qwen_image(blocks=2, heads=16), []
     sizes = [parameter.nbytes / MIB for parameter in model.parameters()]
@@ -134,6 +191,7 @@ if __name__ == "__main__":
                 rows.append(Row("Time to load", seconds, peer[1], "from_pretrained, then wrapping"))
     rows += single_file_rows()
     rows += saved_adapter_rows()
+    rows += quantized_rows()
     method = (
         f"A Qwen-Image of {sum(sizes):.0f} MiB in fp32, from files in the page cache, on two fresh "
         "CPU ranks. Peak resident memory of the larger rank, sampled each millisecond."

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .quantized import Quantized
+from .quantized.linear import Quantized
 from ..runtime.errors import ConfigError, require
 from ..runtime.internals.patches import replace
 from ..runtime.internals.peft_state import switched_off

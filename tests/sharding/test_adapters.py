@@ -20,7 +20,7 @@ from dtrain_nb import (
     init_distributed,
     load_sharded,
 )
-from dtrain_nb.models.quantized import quantized_layers
+from dtrain_nb.models.quantized.linear import quantized_layers
 from dtrain_nb.sharding import gathering
 from tests import tiny
 from tests.sharding.common import (
