@@ -53,7 +53,7 @@ MODELS = {
     "GptOss": {"num_local_experts": 4},  # transposed, and with biases
     "DeepseekV3": {"n_routed_experts": 4, "moe_intermediate_size": 16, **_LATENT},
     "Llama4": {"num_local_experts": 4, "intermediate_size_mlp": 48},  # with a forward of its own
-    "Jamba": {"num_experts": 4, "attn_layer_period": 1, "attn_layer_offset": 0},  # a linear router
+    "Afmoe": {"num_experts": 4, "moe_intermediate_size": 16},  # its router is a linear layer
 }
 MODELS["DeepseekV3"]["first_k_dense_replace"] = 1
 
@@ -226,11 +226,11 @@ def test_adapters_can_be_added_late_and_switched():
 
 
 def test_what_stays_exact_and_what_is_refused():
-    model = adapted("Jamba", on_experts=False)
-    mixture = model.model.layers[1].feed_forward
-    mixture.experts.down_proj.requires_grad_()
-    names = {key for key in quantized_weights(quantized(model)) if "1.feed_forward" in key}
-    assert names == {"model.layers.1.feed_forward.experts.gate_up_proj"}
+    model = adapted("Afmoe", on_experts=False)
+    model.model.layers[1].mlp.experts.down_proj.requires_grad_()
+    names = {key.partition("1.mlp.")[2] for key in quantized_weights(quantized(model))}
+    assert "experts.gate_up_proj" in names
+    assert names.isdisjoint({"experts.down_proj", "router.gate.weight"})
 
     class Custom(type(base("Mixtral").model.layers[0].mlp.experts)):
         def forward(self, x, *_):
@@ -238,7 +238,7 @@ def test_what_stays_exact_and_what_is_refused():
 
     model = base("Mixtral").requires_grad_(False)
     model.model.layers[0].mlp.experts.__class__ = Custom
-    with pytest.raises(ConfigError, match="calls einsum.*quantize_experts=False"):
+    with pytest.raises(ConfigError, match=r"calls einsum.*quantize_experts=False"):
         loss_of(quantized(model), tiny.inputs("llama"))
 
 
@@ -299,13 +299,13 @@ def test_the_loader_quantizes_one_expert_at_a_time(pools, tmp_path):
 
 def test_a_run_with_exact_experts_resumes_as_the_error_advises(pools, tmp_path):
     def checkpointer(folder, **options):
-        model = fsdp_wrapper(adapted("Jamba", on_experts=False), fp32(quantize="int8", **options))
+        model = fsdp_wrapper(adapted("Afmoe", on_experts=False), fp32(quantize="int8", **options))
         return Checkpointer(tmp_path / folder, {"model": model}, trainable_only=folder != "whole")
 
     def run():
         for folder in ("adapter", "whole"):
             checkpointer(folder, quantize_experts=False).save(1, blocking=True)
-            with pytest.raises(CheckpointError, match="other rounding.*quantize_experts=False"):
+            with pytest.raises(CheckpointError, match=r"other rounding.*quantize_experts=False"):
                 checkpointer(folder).resume()
             checkpointer(folder, quantize_experts=False).resume(1)
 
