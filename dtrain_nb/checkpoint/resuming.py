@@ -308,7 +308,9 @@ def check_base(reader: Reader, entry: str, module: nn.Module) -> None:
         stacks = set()
         if "quantized" in reader.manifest["entries"][entry]:
             stacks = _stack_names(module)
-        settings = sorted({_setting_for(*both, name in stacks) for name, both in rounding.items()})
+        settings = sorted(
+            {_setting_for(old, new, name in stacks) for name, (old, new) in rounding.items()}
+        )
         raise CheckpointError(
             f"{reader.folder} was trained on a base with other rounding: {entry}.{key} was {then}, "
             f"and is {now} here. Nothing was loaded. Load the base with {' and '.join(settings)}, "

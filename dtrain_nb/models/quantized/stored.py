@@ -27,9 +27,13 @@ def quantized_weights(model: nn.Module) -> dict[str, Stored]:
     found = {}
     for path, module in model.named_modules():
         if isinstance(module, Quantized):
-            parts = module.weight_codes, module.weight_scales
-            how = module.quantization, module.weight_shape, module.weight_dtype
-            found[f"{path}.weight"] = Stored(*parts, *how)
+            found[f"{path}.weight"] = Stored(
+                module.weight_codes,
+                module.weight_scales,
+                module.quantization,
+                module.weight_shape,
+                module.weight_dtype,
+            )
         elif isinstance(module, QuantizedExperts):
             found |= {f"{path}.{name}": module.stored(name) for name in module.stack_shapes}
     return found

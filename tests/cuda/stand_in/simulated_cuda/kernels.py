@@ -221,6 +221,11 @@ def no_bf16(tensors, *_):
     require(tensors[0].dtype != torch.bfloat16, "not implemented for 'BFloat16'")
 
 
+def counts_integers(values, *rest):
+    """native/cuda/SummaryOps.cu takes integers, and the CPU's kernel doesn't."""
+    return values if values.is_floating_point() else values.float(), *rest
+
+
 def fp8_product(a, b, *_):
     """native/cuda/ScaledBlas.cpp"""
     require(capability() >= (8, 9), "torch._scaled_mm needs compute capability 8.9")
@@ -260,4 +265,5 @@ def install():
     before_kernel("aten::native_layer_norm", one_dtype)
     before_kernel("aten::native_group_norm", one_dtype)
     before_kernel("aten::_amp_foreach_non_finite_check_and_unscale_", no_bf16)
+    before_kernel("aten::histc", counts_integers)
     before_kernel("aten::_scaled_mm", fp8_product)
