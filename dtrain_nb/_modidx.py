@@ -2921,6 +2921,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'dtrain_nb/models/adapters.py'),
                                            'dtrain_nb.models.adapters._slots': ( 'api/models/adapters.html#_slots',
                                                                                  'dtrain_nb/models/adapters.py'),
+                                           'dtrain_nb.models.adapters._unquantized': ( 'api/models/adapters.html#_unquantized',
+                                                                                       'dtrain_nb/models/adapters.py'),
                                            'dtrain_nb.models.adapters.adapters_off': ( 'api/models/adapters.html#adapters_off',
                                                                                        'dtrain_nb/models/adapters.py'),
                                            'dtrain_nb.models.adapters.add_adapter': ( 'api/models/adapters.html#add_adapter',

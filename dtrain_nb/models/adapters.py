@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .quantized.experts import QuantizedExperts, connect_adapters
 from .quantized.linear import Quantized
 from ..runtime.errors import ConfigError, require
 from ..runtime.internals.patches import replace
@@ -63,6 +64,21 @@ def require_plain_start(config: Any) -> None:
 
 
 @contextmanager
+def _unquantized(model: nn.Module) -> Iterator[None]:
+    """Show peft a weight where there are only codes, without dequantizing any."""
+    with ExitStack() as undo:
+        weight = property(lambda layer: _nan(layer.weight_shape))
+        undo.enter_context(replace(Quantized, "weight", weight))
+        for module in model.modules():
+            if isinstance(module, QuantizedExperts):  # peft looks for stacks among the parameters
+                table = parameter_table(module)
+                for name, shape in module.stack_shapes.items():
+                    table[name] = nn.Parameter(_nan(shape), requires_grad=False)
+                    undo.callback(table.pop, name)
+        yield
+
+
+@contextmanager
 def standing_in(model: nn.Module) -> Iterator[None]:
     """In this block `model` has stand-ins for its weights. Call `fill_copies` afterwards."""
     stand_ins = {p: _StandIn.of(p) for p in model.parameters()}
@@ -70,8 +86,9 @@ def standing_in(model: nn.Module) -> Iterator[None]:
     try:
         for table, name, parameter in _slots(model):
             table[name] = stand_ins[parameter]
-        with replace(Quantized, "weight", property(lambda layer: _nan(layer.weight_shape))):
+        with _unquantized(model):
             yield
+        connect_adapters(model)
         held = set(model.parameters())
         rewritten = any(s.data_ptr() != address for s, address in addresses.items() if s in held)
         new = (p for p in held if p.is_floating_point() and not isinstance(p, _StandIn))

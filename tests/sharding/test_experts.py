@@ -13,15 +13,14 @@ from dtrain_nb import (
     CheckpointError,
     ConfigError,
     FSDPConfig,
+    adapters_off,
     export_pretrained,
     fsdp_wrapper,
     load_sharded,
 )
 from dtrain_nb.models.quantized import experts
-from dtrain_nb.models.quantized.experts import connect_adapters
 from dtrain_nb.models.quantized.linear import FORMATS, dequantize_rows, quantize_rows
 from dtrain_nb.models.quantized.stored import quantized_weights
-from dtrain_nb.runtime.internals.torch_state import parameter_table
 from dtrain_nb.sharding.planner.cards import Card
 from dtrain_nb.sharding.planner.planner import GIB, Estimator, PlanRequest
 from dtrain_nb.sharding.quantization import round_layers
@@ -202,27 +201,25 @@ def test_the_planner_predicts_a_real_step(pools):
     assert planned == pytest.approx(measured, rel=0.1)
 
 
-def test_adapters_can_be_added_late_and_switched():
-    model, plain = quantized(base("GptOss").requires_grad_(False)), rounded(base("GptOss"), "nf4")
-    modules = [layer.mlp.experts for layer in model.model.layers]
-    batch, without = tiny.inputs("llama"), copy.deepcopy(plain)
-    for adapter in ("first", "second"):
-        config = LoraConfig(
-            r=3, target_modules=[], target_parameters=STACKS, init_lora_weights=False
-        )
-        for module in modules:  # peft finds its targets among the parameters
-            for name, shape in module.stack_shapes.items():
-                parameter_table(module)[name] = nn.Parameter(torch.zeros(shape), False)
-        for each in (model, plain):
-            torch.manual_seed(len(adapter))
-            each.add_adapter(copy.deepcopy(config), adapter)
-        for module in modules:
-            for name in module.stack_shapes:
-                del parameter_table(module)[name]
-        connect_adapters(model)
-        assert error(step(model, batch)[1], step(plain, batch)[1]) < 1e-5
-    model.disable_adapters()
-    torch.testing.assert_close(loss_of(model, batch), loss_of(without, batch))
+@pytest.mark.parametrize("format", ["nf4", None])
+def test_adapters_can_be_added_late_and_switched(pools, format):
+    def check():
+        model = fsdp_wrapper(base("GptOss").requires_grad_(False), fp32(quantize=format))
+        plain = rounded(base("GptOss"), format) if format else base("GptOss")
+        batch, without = tiny.inputs("llama", BATCH), copy.deepcopy(plain)
+        names = list(model.state_dict())
+        for adapter in ("first", "second"):
+            for each in (model, plain):
+                torch.manual_seed(len(adapter))
+                each.add_adapter(lora(), adapter)
+            assert_same_step(model, plain, batch)
+        with adapters_off(model):
+            torch.testing.assert_close(loss_of(model, batch), loss_of(without, batch))
+        model.delete_adapter(["first", "second"])
+        assert list(model.state_dict()) == names
+        torch.testing.assert_close(loss_of(model, batch), loss_of(without, batch))
+
+    pools(2).call(check)
 
 
 def test_what_stays_exact_and_what_is_refused():
