@@ -119,6 +119,35 @@ def saved_adapter_rows(blocks=2, heads=16):
     ]
 
 
+def seconds_for_another_adapter(cls, folder):
+    """On a loaded base, and by loading the model again the stock way."""
+    model, times = load_sharded(cls, folder, frozen=True), []
+    for r in 4, 16:  # the first is for imports
+        config = LoraConfig(r=r, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
+        start = time.perf_counter()
+        model.add_adapter(config)
+        model.delete_adapter("default")
+        times.append(time.perf_counter() - start)
+    start = time.perf_counter()
+    again = cls.from_pretrained(folder, torch_dtype=torch.bfloat16)
+    again.add_adapter(config)
+    fsdp_wrapper(again)
+    return times[-1], time.perf_counter() - start
+
+
+def another_adapter_rows():
+    """On a wide model, whose weights cost the time, and on a deep one, whose layers do."""
+    rows = []
+    for blocks, heads in (2, 16), (60, 1):
+        with tempfile.TemporaryDirectory() as folder, Pool(2, "cpu") as pool:
+            model = qwen_image(blocks, heads=heads)
+            model.save_pretrained(folder)
+            ours, peer = pool.call(seconds_for_another_adapter, type(model), folder)[0]
+        what = f"Adding and deleting a LoRA, {blocks} blocks of width {model.inner_dim}"
+        rows.append(Row(what, ours, peer, "from_pretrained again, then wrapping"))
+    return rows
+
+
 def quantized_rows(width=2048, layers=4):
     """Each format that transformers can dequantize on a CPU, into a frozen bf16 model."""
     import transformers
@@ -191,9 +220,12 @@ if __name__ == "__main__":
                 rows.append(Row("Time to load", seconds, peer[1], "from_pretrained, then wrapping"))
     rows += single_file_rows()
     rows += saved_adapter_rows()
+    rows += another_adapter_rows()
     rows += quantized_rows()
     method = (
-        f"A Qwen-Image of {sum(sizes):.0f} MiB in fp32, from files in the page cache, on two fresh "
-        "CPU ranks. Peak resident memory of the larger rank, sampled each millisecond."
+        f"A Qwen-Image of {sum(sizes):.0f} MiB in fp32 unless the row says otherwise, with a saved "
+        "LoRA of rank 64 on all linear layers. The quantized files are four layers of Llama, or "
+        "for MXFP4 of gpt-oss, loaded frozen. Random weights, from files in the page cache, on two "
+        "fresh CPU ranks. Peak resident memory of the larger rank, sampled each millisecond."
     )
     report("loading", rows, method)

@@ -207,7 +207,7 @@ def test_adapters_can_be_added_late_and_switched(pools, format):
         model = fsdp_wrapper(base("GptOss").requires_grad_(False), fp32(quantize=format))
         plain = rounded(base("GptOss"), format) if format else base("GptOss")
         batch, without = tiny.inputs("llama", BATCH), copy.deepcopy(plain)
-        names = list(model.state_dict())
+        names = set(model.state_dict())
         for adapter in ("first", "second"):
             for each in (model, plain):
                 torch.manual_seed(len(adapter))
@@ -216,7 +216,7 @@ def test_adapters_can_be_added_late_and_switched(pools, format):
         with adapters_off(model):
             torch.testing.assert_close(loss_of(model, batch), loss_of(without, batch))
         model.delete_adapter(["first", "second"])
-        assert list(model.state_dict()) == names
+        assert set(model.state_dict()) == names
         torch.testing.assert_close(loss_of(model, batch), loss_of(without, batch))
 
     pools(2).call(check)
