@@ -182,7 +182,9 @@ class HeadLoss:
         self.targets = on_host(targets)
         self.transform = transform
         config = model.config.get_text_config()
-        self.vocab = getattr(self.head, "out_features", None) or config.vocab_size
+        # peft's tied copy of a head has its in_features and out_features swapped.
+        original = getattr(self.head, "original_module", self.head)
+        self.vocab = getattr(original, "out_features", None) or config.vocab_size
         self.totals: list[Tensor] = []  # one for each call of the head
         self._verdicts = _verdicts.setdefault(model, {})
         # A LoRA or a hook on the head may change the logits, so it needs a new verdict.

@@ -318,6 +318,7 @@ class Trainer(_TrainerOptions):
         first_step = self.step + 1
         requests: set[str] = set()
         while (steps is None or self.step < steps) and not requests & _ENDS_FIT:
+            require_unfrozen(parameters_of(self._update.optimizers))  # or a callback, or a pause
             if self._saver.clock_is_due(self.save_every):
                 inbox.pending.add(steering.SAVE_DUE)
             try:

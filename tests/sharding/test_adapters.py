@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model, inject_adapter_in_model
+from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model, inject_adapter_in_model
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -15,6 +15,7 @@ from dtrain_nb import (
     FSDPConfig,
     SequenceParallel,
     adapters_off,
+    causal_lm_loss,
     fsdp_wrapper,
     gathered,
     init_distributed,
@@ -30,6 +31,7 @@ from tests.sharding.common import (
     assert_same_step,
     error,
     fp32,
+    gradients,
     homemade_inputs,
     lora_for,
     loss_of,
@@ -314,8 +316,89 @@ def test_adapters_off_keeps_a_helper_frozen_and_refuses_what_it_cannot_turn_off(
     assert not model.model.layers[0].self_attn.q_proj.disable_adapters
     with refused("frozen=True"), adapters_off(frozen("llama")):
         pass
-    with refused("own biases"), adapters_off(add(frozen("flux"), lora("to_q", bias="all"))):
+    with refused("bias='all'"), adapters_off(add(frozen("flux"), lora("to_q", bias="all"))):
         pass
+    prompt = PromptTuningConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=2, modules_to_save=["lm_head"]
+    )
+    with refused("Prompt tuning"), adapters_off(get_peft_model(frozen("llama"), prompt)):
+        pass
+
+
+def test_an_adapter_that_has_changed_the_base_does_not_pass_for_gone(pools):
+    def check():
+        config = LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa")
+        model = fsdp_wrapper(add(frozen("llama"), config), fp32())
+        with refused("init_lora_weights='pissa'"), adapters_off(model):
+            pass
+        with pytest.warns(UserWarning, match="load the model again"):
+            model.delete_adapter("default")
+
+    pools(2).call(check)
+
+
+def test_tied_embeddings_stay_tied_or_are_refused(pools, tmp_path):
+    def base():
+        return frozen("llama", tie_word_embeddings=True)
+
+    def tied_lora():
+        return lora("embed_tokens", "lm_head", ensure_weight_tying=True)
+
+    base().save_pretrained(tmp_path)
+
+    def check():
+        model, batch = fsdp_wrapper(base(), fp32()), tiny.inputs("llama", BATCH)
+        with refused("ensure_weight_tying"):
+            model.add_adapter(tied_lora())
+        with refused("ensure_weight_tying"):
+            fsdp_wrapper(add(base(), tied_lora()))
+        with refused("ensure_weight_tying"):
+            load_sharded(tiny.model_class("llama"), tmp_path, lora=tied_lora())
+
+        config = lora("q_proj", modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+        causal_lm_loss(add(model, config), share(batch))[0].backward()
+        assert error(gradients(model), step(plain_with(base(), config), batch)[1]) < 1e-5
+
+    pools(2).call(check)
+
+
+def test_a_file_that_writes_into_the_base_is_loaded_or_refused(pools, tmp_path):
+    def base():
+        return frozen("llama", attention_bias=True)
+
+    config = lora("q_proj", bias="all", modules_to_save=["lm_head"])
+    trained, batch = get_peft_model(base(), config), tiny.inputs("llama")
+    for parameter in trainable(trained).values():
+        parameter.data.add_(0.1)
+    trained.save_pretrained(tmp_path)
+    expected = loss_of(trained, batch).item()
+
+    def check():
+        model = fsdp_wrapper(base(), fp32(cpu_offload="frozen"))
+        before = loss_of(model, batch)
+        with refused("kept on the host"):
+            model.load_adapter(str(tmp_path))
+        assert loss_of(model, batch) == before
+
+        model = fsdp_wrapper(get_peft_model(base(), lora("q_proj")), fp32())
+        with refused("low_cpu_mem_usage=True"):
+            model.load_adapter(tmp_path, "new")
+        model.load_adapter(tmp_path, "new", low_cpu_mem_usage=True)
+        model.set_adapter("new")
+        assert loss_of(model, batch).item() == pytest.approx(expected, rel=1e-5)
+
+    pools(2).call(check)
+
+
+def test_a_stock_model_inside_keeps_its_mode_and_its_adapters(pools):
+    def check():
+        model = fsdp_wrapper(nn.Sequential(frozen("llama").eval()), fp32())
+        model[0].add_adapter(lora("q_proj", lora_dropout=0.5))
+        assert model.training and not any(module.training for module in model[0].modules())
+        with refused("a model inside"):
+            model.set_adapter("default")
+
+    pools(2).call(check)
 
 
 def test_a_mistake_leaves_the_model_as_it_was(pools):
@@ -364,6 +447,13 @@ def test_the_advice_for_an_unsharded_addition_can_be_followed(pools):
             with refused(r"call fsdp_wrapper\(model\) again"):
                 model(**batch)
             assert_same_step(fsdp_wrapper(model), change(frozen("llama")), batch)
+
+        torch.manual_seed(0)
+        model = get_peft_model(fsdp_wrapper(frozen("llama"), fp32()), config)
+        with refused(r"fsdp_wrapper\(model.get_base_model\(\)\)"):
+            fsdp_wrapper(model)
+        model = fsdp_wrapper(model.get_base_model())
+        assert_same_step(model, plain_with(frozen("llama"), config), batch)
 
     pools(2).call(check)
 

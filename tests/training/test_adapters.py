@@ -83,6 +83,20 @@ def test_two_trainers_take_turns_and_resume_their_own_adapters(pools, tmp_path):
     pools(2).call(check)
 
 
+def test_a_run_ends_when_a_callback_leaves_another_adapter_active(pools, tmp_path):
+    def check():
+        model = add(fsdp_wrapper(frozen("llama"), fp32()), lora("q_proj"))
+        trainer = trainer_of(model, tmp_path, callbacks=lambda _: add(model, lora("v_proj"), "b"))
+        with pytest.raises(ConfigError, match="set_adapter"):
+            trainer.fit(2)
+        assert trainer.checkpointer.steps() == [1]
+        trainer.callbacks = []
+        model.set_adapter("default")
+        assert all(trainer.fit(2)["grad_norm"])
+
+    pools(2).call(check)
+
+
 def test_an_ema_and_a_checkpointer_follow_the_adapters(pools, tmp_path):
     def train(model, ema):
         before = whole(trainable(model))

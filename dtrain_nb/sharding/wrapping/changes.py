@@ -7,6 +7,7 @@ __all__ = ['shard_changes', 'allow_adapter_changes']
 
 # %% ../../../nbs/api/sharding/wrapping/changes.ipynb #03571705
 import gc
+import warnings
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -120,7 +121,14 @@ def shard_changes(boundary: Boundary, change: Callable[[], None] = lambda: None)
         with together():
             change()
             adapters.remove_empty_layers(model)
+            adapters.require_untied(model)
             cached_weights(model, boundary.config)  # raises if they have got an adapter
+            if not boundary.on_host.issubset(model.parameters()):
+                raise ConfigError(
+                    "This would replace base weights that are kept on the host, as an adapter "
+                    'with bias="all" does. Load the model without cpu_offload="frozen" and '
+                    "cache_modulation."
+                )
         require_same_model(model, boundary.config, set())
         adapters.fill_copies(model)
         whole = with_unshardable(model, boundary.unsharded)
@@ -155,6 +163,7 @@ def _change_adapters(
     if boundary.is_changing:  # one of these methods calls another
         return method(*args, **kwargs)
     model = boundary.model
+    configs = adapters.configs_in(model)
     results = []
 
     def change() -> None:
@@ -166,11 +175,20 @@ def _change_adapters(
             adapters.standing_in(model),
         ):
             results.append(method(*args, **kwargs))
-        for module in model.modules():
-            if module not in boundary.modules:  # or a new adapter's dropout would act in eval mode
-                module.training = model.training
+        for parent in model.modules():
+            for child in parent.children():
+                if child not in boundary.modules:  # or new dropout would act in eval mode
+                    child.training = parent.training
 
     shard_changes(boundary, change)
+    for name in sorted(configs.keys() - adapters.configs_in(model).keys()):
+        setting = adapters.setting_that_changes_base(configs[name])
+        if setting:
+            warnings.warn(
+                f"The deleted adapter {name!r} had {setting}, and its changes to the base's own "
+                "weights remain. For the original base, load the model again.",
+                stacklevel=3,
+            )
     gc.collect()  # layers refer to themselves, so a deleted adapter would keep its memory
     return results[0]
 

@@ -16,9 +16,11 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ...models.adapters import require_untied
 from ...models.lora import speed_up_lora
 from ...models.modulation import ModulationCache
 from ...models.registry import adapt_to_device, family_of
+from ...models.wrappers import stock_names, unwrap
 from ...runtime.collectives import together
 from ...runtime.errors import ConfigError
 from ...runtime.internals import fsdp_state
@@ -133,6 +135,12 @@ def shard_unchecked(
 def _require_shardable(model: nn.Module, config: FSDPConfig, ignored: Ignored) -> None:
     if type(model).forward is nn.Module.forward:
         raise ConfigError(f"{type(model).__name__} has no forward. Wrap each model in it instead.")
+    require_untied(model)
+    if stock_names(model, "peft") and "_boundary" in vars(unwrap(model)):
+        raise ConfigError(
+            "This PeftModel was put around a sharded model. Go on with the model inside, which has "
+            "the adapter: model = fsdp_wrapper(model.get_base_model())."
+        )
     wrappers = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel, DistributedDataParallel)
     for path, module in model.named_modules():
         where = path or "The model"
