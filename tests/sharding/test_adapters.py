@@ -1,6 +1,7 @@
 """Adapters that are added, chosen and deleted after sharding, against one plain process."""
 
 import gc
+import sys
 import weakref
 from unittest.mock import patch
 
@@ -13,9 +14,11 @@ from torch.distributed.tensor import DTensor
 from dtrain_nb import (
     ConfigError,
     FSDPConfig,
+    RankError,
     SequenceParallel,
     adapters_off,
     causal_lm_loss,
+    export_pretrained,
     fsdp_wrapper,
     gathered,
     init_distributed,
@@ -23,6 +26,7 @@ from dtrain_nb import (
 )
 from dtrain_nb.models.quantized import quantized_layers
 from dtrain_nb.sharding import gathering
+from dtrain_nb.sharding.wrapping import changes
 from tests import tiny
 from tests.sharding.common import (
     BATCH,
@@ -390,6 +394,18 @@ def test_a_file_that_writes_into_the_base_is_loaded_or_refused(pools, tmp_path):
     pools(2).call(check)
 
 
+def test_a_quantized_flux_loads_an_export_at_its_strength(pools, tmp_path):
+    def check():
+        model, batch = fsdp_wrapper(frozen("flux"), fp32(quantize="int8")), tiny.inputs("flux")
+        expected = loss_of(add(model, lora("to_q", lora_alpha=16)), batch).item()
+        export_pretrained(model, tmp_path)
+        model.delete_adapter("default")
+        model.load_lora_adapter(tmp_path / "pytorch_lora_weights.safetensors", use_safetensors=True)
+        assert loss_of(model, batch).item() == pytest.approx(expected, rel=1e-5)
+
+    pools(2).call(check)
+
+
 def test_a_stock_model_inside_keeps_its_mode_and_its_adapters(pools):
     def check():
         model = fsdp_wrapper(nn.Sequential(frozen("llama").eval()), fp32())
@@ -432,6 +448,23 @@ def test_a_mistake_leaves_the_model_as_it_was(pools):
             optimizer.step()
 
     pools(2).call(check)
+
+
+def test_no_rank_keeps_an_adapter_that_another_had_no_memory_for(pools):
+    def add_and_fail():
+        model = sys.modules["__main__"].kept_base = fsdp_wrapper(frozen("llama"), fp32())
+        failure = MemoryError if init_distributed().rank else changes.adjust_groups
+        with patch.object(changes, "adjust_groups", side_effect=failure):
+            model.add_adapter(lora("q_proj"))
+
+    def add_again():
+        model = vars(sys.modules["__main__"]).pop("kept_base")
+        plain = plain_with(frozen("llama"), lora("q_proj"))
+        assert_same_step(add(model, lora("q_proj")), plain, tiny.inputs("llama", BATCH))
+
+    with pytest.raises(RankError, match="MemoryError"):
+        pools(2).call(add_and_fail)
+    pools(2).call(add_again)
 
 
 def test_the_advice_for_an_unsharded_addition_can_be_followed(pools):

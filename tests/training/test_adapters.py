@@ -89,7 +89,7 @@ def test_a_run_ends_when_a_callback_leaves_another_adapter_active(pools, tmp_pat
         trainer = trainer_of(model, tmp_path, callbacks=lambda _: add(model, lora("v_proj"), "b"))
         with pytest.raises(ConfigError, match="set_adapter"):
             trainer.fit(2)
-        assert trainer.checkpointer.steps() == [1]
+        assert trainer.step == 1
         trainer.callbacks = []
         model.set_adapter("default")
         assert all(trainer.fit(2)["grad_norm"])

@@ -19,7 +19,7 @@ from ...models import adapters
 from ...models.lora import speed_up_lora
 from ...models.registry import family_of
 from ...models.wrappers import stock_names
-from ...runtime.collectives import together
+from ...runtime.collectives import gather_objects, together
 from ...runtime.errors import ConfigError
 from ...runtime.events import after_model_change, uninterrupted
 from ...runtime.internals import fsdp_state
@@ -144,6 +144,7 @@ def shard_changes(boundary: Boundary, change: Callable[[], None] = lambda: None)
         if not homes and not deleted:
             return
         new = _shard_added(boundary, homes) if homes else None
+        gather_objects(None)  # no rank goes on while another may still fail, or be stopped
     with uninterrupted():
         if new:
             fsdp_state.move_parameters(*new)
