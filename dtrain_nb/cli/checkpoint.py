@@ -85,7 +85,7 @@ def _open(path: Path, step: int | None) -> Any:
 
 
 def _open_base(given: str | None, base: dict[str, Any]) -> Any:
-    """The tensors of the model that an adapter was trained on, and the function that reads them."""
+    """The tensors of an adapter's base, and the functions that read their values and scales."""
     from dtrain_nb.sharding.loading.loader import open_pretrained
     from dtrain_nb.sharding.loading.single_file import single_file
     from dtrain_nb.sharding.loading.weights import Source
@@ -119,16 +119,18 @@ def _open_base(given: str | None, base: dict[str, Any]) -> Any:
                 settings.get("text_config", settings)["vocab_size"] = resized[0]
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "config.json").write_text(json.dumps(settings))
-                _, weights, found = open_pretrained(model_class, Source(folder, file=file), changes)
+                _, weights, found = open_pretrained(
+                    model_class, Source(folder, file=file), changes, may_shrink=True
+                )
         else:
             # A pipeline's name serves too, and is all that diffusers' from_pretrained records.
             parts = [source.subfolder, recorded.get("subfolder"), "transformer", "unet"]
             sources = (replace(source, subfolder=part) for part in parts)
             source = next((one for one in sources if one.find("config.json")), source)
-            _, weights, found = open_pretrained(model_class, source, changes)
+            _, weights, found = open_pretrained(model_class, source, changes, may_shrink=True)
     except ConfigError as error:
         raise ConfigError(f"{advice} Reading {source.file or source} failed: {error}") from error
-    return {key: values[0] for key, values in found.items() if values}, weights.read
+    return {key: values[0] for key, values in found.items() if values}, weights.read, weights.scales
 
 # %% ../../nbs/api/cli/checkpoint.ipynb #9ca8da8e
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -138,12 +140,14 @@ _DTYPES |= {name: name for name in _DTYPES.values()}
 def _export(args: argparse.Namespace) -> int:
     import torch
 
-    from dtrain_nb.checkpoint.export.converting import export_dcp, export_module
+    from dtrain_nb.checkpoint.export.converting import export_dcp, export_joint, export_module
     from dtrain_nb.checkpoint.export.pretrained import ExportOptions
 
-    if args.format == "dcp" and (args.module or args.ema is not None or args.dtype or args.merge):
+    chosen = args.module or args.ema is not None or args.adapter is not None
+    if args.format == "dcp" and (chosen or args.dtype or args.merge):
         raise ConfigError(
-            "--format dcp writes every entry as it is: drop --module, --ema, --dtype, --merge."
+            "--format dcp writes every entry as it is: drop --module, --ema, --dtype, --merge, "
+            "--adapter."
         )
     if args.base and not args.merge:
         raise ConfigError("--base names the model to merge into. Add --merge, or drop it.")
@@ -154,12 +158,16 @@ def _export(args: argparse.Namespace) -> int:
         args.merge,
         "comfyui" if args.format == "comfyui" else None,
         args.base,
+        args.adapter,
     )
     reader = _open(args.folder, args.step)
     if args.format == "dcp":
         export_dcp(reader, options.out)
+    elif len(args.module or ()) > 1:
+        export_joint(reader, options, args.module, args.ema)
     else:
-        export_module(reader, options, args.module, args.ema, partial(_open_base, args.base))
+        module = args.module[0] if args.module else None
+        export_module(reader, options, module, args.ema, partial(_open_base, args.base))
     print(f"Exported step {reader.manifest['step']} to {options.path}")
     return 0
 
@@ -203,7 +211,10 @@ def add_parser(subparsers: Any) -> None:
     export.add_argument("folder", type=Path, help=where)
     export.add_argument("out", help="the folder to write, or ComfyUI's file")
     export.add_argument("--step", type=_step, help="default: the newest intact one")
-    export.add_argument("--module", help="which module, if there are several")
+    export.add_argument(
+        "--module", action="append", help="which module; repeat it for a pipeline's LoRA file"
+    )
+    export.add_argument("--adapter", metavar="NAME", help="which adapter; default: the active one")
     export.add_argument("--ema", nargs="?", const="", metavar="ENTRY", help="use averaged weights")
     export.add_argument("--dtype", choices=list(_DTYPES), help="default: as saved")
     export.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: 5GB")

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .quantized import Quantized
+from .quantized.experts import QuantizedExperts, connect_adapters
+from .quantized.linear import Quantized
 from .wrappers import adapter_parameters, adapters
 from ..runtime.errors import ConfigError, require
 from ..runtime.internals.patches import replace
@@ -66,6 +67,21 @@ def require_plain_start(config: Any) -> None:
 
 
 @contextmanager
+def _unquantized(model: nn.Module) -> Iterator[None]:
+    """Show peft a weight where there are only codes, without dequantizing any."""
+    with ExitStack() as undo:
+        weight = property(lambda layer: _nan(layer.weight_shape))
+        undo.enter_context(replace(Quantized, "weight", weight))
+        for module in model.modules():
+            if isinstance(module, QuantizedExperts):  # peft looks for stacks among the parameters
+                table = parameter_table(module)
+                for name, shape in module.stack_shapes.items():
+                    table[name] = nn.Parameter(_nan(shape), requires_grad=False)
+                    undo.callback(table.pop, name)
+        yield
+
+
+@contextmanager
 def standing_in(model: nn.Module) -> Iterator[None]:
     """In this block `model` has stand-ins for its weights. Call `fill_copies` afterwards."""
     stand_ins = {p: _StandIn.of(p) for p in model.parameters()}
@@ -73,12 +89,13 @@ def standing_in(model: nn.Module) -> Iterator[None]:
     try:
         for table, name, parameter in _slots(model):
             table[name] = stand_ins[parameter]
-        with replace(Quantized, "weight", property(lambda layer: _nan(layer.weight_shape))):
+        with _unquantized(model):
             yield
+        connect_adapters(model)
         held = set(model.parameters())
         rewritten = any(s.data_ptr() != address for s, address in addresses.items() if s in held)
         new = (p for p in held if p.is_floating_point() and not isinstance(p, _StandIn))
-        if rewritten or any(parameter.isnan().any() for parameter in new):
+        if rewritten or any(not p.is_meta and p.isnan().any() for p in new):
             raise ConfigError(NEEDS_WEIGHTS)
     except RuntimeError as error:
         if "refers to a single memory location" not in str(error):  # torch, of an expanded tensor
@@ -139,9 +156,28 @@ def add_adapter(model: Any, adapter_config: Any, adapter_name: str = "default") 
     set_adapter(model, adapter_name)
 
 
+def _keep_frozen(model: nn.Module, names: list[str], frozen: bool) -> None:
+    """Tell peft's layers whether these adapters stay frozen when they are activated."""
+    layers: list[Any] = [m for m in model.modules() if hasattr(m, "frozen_peft_weight_names")]
+    for layer in layers:
+        marks = {k: parts for k, parts in layer.frozen_peft_weight_names.items() if k not in names}
+        if frozen:
+            marks |= dict.fromkeys(names, layer.adapter_layer_names)
+        layer.frozen_peft_weight_names = marks
+
+
 def set_adapter(model: Any, adapter_name: str | list[str]) -> None:
-    """Make one adapter or several the active ones, which train. The others are frozen."""
-    require("peft.functional", "An adapter").set_adapter(model, _known(model, adapter_name))
+    """Make one adapter or several the active ones, which train. The others are frozen.
+
+    One whose config has `inference_mode` is a helper: it trains only if it is chosen alone.
+    """
+    peft = require("peft.functional", "An adapter")
+    names = _known(model, adapter_name)
+    helpers = [name for name in names if model.peft_config[name].inference_mode]
+    _keep_frozen(model, helpers, frozen=len(names) > 1)
+    peft.set_adapter(model, names)
+    if len(names) > 1:
+        peft.set_requires_grad(model, helpers, False)  # their modules_to_save
 
 
 def delete_adapter(model: Any, adapter_name: str | list[str]) -> None:

@@ -24,7 +24,7 @@ from dtrain_nb import (
     init_distributed,
     load_sharded,
 )
-from dtrain_nb.models.quantized import quantized_layers
+from dtrain_nb.models.quantized.linear import quantized_layers
 from dtrain_nb.sharding import gathering
 from dtrain_nb.sharding.wrapping import changes
 from tests import tiny

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Settings', 'empty_parameters', 'replace_parameters', 'set_storage_dtype', 'override_diffusers',
-           'override_transformers', 'build_meta_model', 'inject_adapter', 'add_adapter']
+           'override_transformers', 'build_meta_model']
 
 # %% ../../../nbs/api/sharding/loading/meta_model.ipynb #abd2f3e1
 import copy
@@ -19,9 +19,10 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ...models.weights import base_name, config_from
+from ...models.weights import config_from
 from ...runtime.errors import ConfigError, require
 from ...runtime.internals.transformers_state import model_from_config
+from .formats import pop_scheme
 from .weights import Source, is_transformers, read_json
 from ..precision import HALF, fp32_parameter_names
 
@@ -155,19 +156,6 @@ def override_transformers(config: Any, changes: Settings) -> Any:
 _KERNELS = ("attn_implementation", "experts_implementation")  # no config.json has these
 
 
-def _require_unquantized(settings: Settings, source: Source) -> None:
-    parts = [value for value in settings.values() if isinstance(value, dict)]
-    for part in (settings, *parts):
-        method = part.get("quantization_config")
-        if isinstance(method, dict):
-            method = method.get("quant_method") or method
-        if method:
-            raise ConfigError(
-                f"{source} is quantized with {method!r:.80}, a form that can't be read. "
-                "Load the original, with FSDPConfig(quantize=...) to store it small."
-            )
-
-
 def _build_transformers(
     model_class: Any, source: Source, settings: Settings, changes: Settings
 ) -> tuple[Any, tuple[int, int] | None]:
@@ -180,7 +168,7 @@ def _build_transformers(
         before = getattr(config.get_text_config(), "vocab_size", 0)
         config = override_transformers(config, changes)
         after = getattr(config.get_text_config(), "vocab_size", 0)
-        if after > before:
+        if after != before:
             vocabulary = before, after
     config.name_or_path = source.name
     model = model_from_config(model_class, config, dtype=torch.float32, **kernels)
@@ -209,43 +197,10 @@ def build_meta_model(
             'For a pipeline, name the part, as in subfolder="transformer".'
         )
     settings = read_json(path)
-    _require_unquantized(settings, source)
+    pop_scheme(settings, source)  # the weights are dequantized as they are read
     with empty_parameters():
         if is_transformers(model_class):
             return _build_transformers(model_class, source, settings, dict(changes))
         model = model_class.from_config(override_diffusers(model_class, settings, dict(changes)))
     model.register_to_config(_name_or_path=str(path.parent.absolute()))
     return model, None
-
-# %% ../../../nbs/api/sharding/loading/meta_model.ipynb #1848cb30
-def inject_adapter(model: Any, lora: Any) -> None:
-    """Add the adapter that the peft config `lora` describes, and freeze the rest."""
-    peft = require("peft", "lora=")
-    if not isinstance(lora, peft.PeftConfig):
-        raise ConfigError(f"lora must be a peft config such as LoraConfig(r=16), not {lora!r:.80}.")
-    lora = copy.deepcopy(lora)  # peft writes into it
-    if hasattr(model, "add_adapter"):
-        model.add_adapter(lora)
-    else:
-        peft.inject_adapter_in_model(lora, model)
-
-
-def add_adapter(model: nn.Module, lora: Any) -> None:
-    """Give a meta model an adapter that has values."""
-    needs_weights = ConfigError(
-        "This adapter is initialized from the model's weights, which no rank holds whole. Use a "
-        "plain LoRA, or load with from_pretrained, add the adapter, and call fsdp_wrapper."
-    )
-    init = getattr(lora, "init_lora_weights", True)
-    if getattr(lora, "use_dora", False) or init not in (True, False, "gaussian", "orthogonal"):
-        raise needs_weights
-    base = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-
-    def back_to_meta(name: str, parameter: nn.Parameter) -> torch.Tensor | None:
-        return torch.empty(parameter.shape, device="meta") if base_name(name) in base else None
-
-    replace_parameters(model, lambda _, p: torch.tensor(torch.nan, device="cpu").expand(p.shape))
-    inject_adapter(model, lora)
-    replace_parameters(model, back_to_meta)
-    if any(p.isnan().any() for p in model.parameters() if not p.is_meta):
-        raise needs_weights
