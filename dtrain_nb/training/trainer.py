@@ -309,8 +309,6 @@ class Trainer(_TrainerOptions):
         self._resync()
         if steps is not None and self.step >= steps:
             return set()
-        with together():  # set_adapter or delete_adapter may have frozen them since
-            require_unfrozen(parameters_of(self._update.optimizers))
         self._saver.before_first_step()
 
         stepper = Stepper(self.model, self._update, self._state, inbox, steps)
@@ -318,7 +316,7 @@ class Trainer(_TrainerOptions):
         first_step = self.step + 1
         requests: set[str] = set()
         while (steps is None or self.step < steps) and not requests & _ENDS_FIT:
-            require_unfrozen(parameters_of(self._update.optimizers))  # or a callback, or a pause
+            require_unfrozen(parameters_of(self._update.optimizers))  # adapters may have changed
             if self._saver.clock_is_due(self.save_every):
                 inbox.pending.add(steering.SAVE_DUE)
             try:
