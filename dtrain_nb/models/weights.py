@@ -9,6 +9,7 @@ __all__ = ['Read', 'Lazies', 'Layer', 'LazyTensor', 'derive', 'concatenate', 'La
 # %% ../../nbs/api/models/weights.ipynb #5488ba67
 import copy
 import json
+import math
 import re
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -308,6 +309,14 @@ def _form(layer: Any, adapter: str) -> str:
     return "transposed" if flipped else "plain"
 
 
+def _strength(layer: Any, adapter: str) -> float:
+    """What `set_adapters` or `set_scale` has multiplied the scale of the adapter's config by."""
+    rank, alpha = layer.r[adapter], layer.lora_alpha[adapter]
+    divisor = math.sqrt(rank) if layer.use_rslora.get(adapter) else rank
+    applied = float(layer.scaling[adapter]) * divisor
+    return 1.0 if math.isclose(applied, alpha) else float(applied / alpha)
+
+
 def lora_layers(model: nn.Module, adapters: Sequence[str] | None = None) -> list[Layer]:
     """A record of each LoRA of `adapters`, by default the active, with its `path` and `scale`."""
     layers: list[tuple[str, Any]] = [
@@ -319,6 +328,7 @@ def lora_layers(model: nn.Module, adapters: Sequence[str] | None = None) -> list
             "adapter": adapter,
             "parameter": getattr(layer, "parameter_name", "weight"),
             "scale": float(layer.scaling[adapter]),
+            "strength": _strength(layer, adapter),
             "form": _form(layer, adapter),
             "merged": adapter in layer.merged_adapters,
         }

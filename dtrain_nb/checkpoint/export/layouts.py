@@ -124,6 +124,13 @@ def merged_layout(recipe: Recipe, weights: Lazies, dtype: torch.dtype | None) ->
     return replace(model_layout(base, merged, dtype), metadata={MERGED: "true"})
 
 # %% ../../../nbs/api/checkpoint/export/layouts.ipynb #fe908190
+_CLIP = "clip_text_model"
+
+
+def _base_config(recipe: Recipe) -> dict[str, Any]:
+    return dict(recipe.get("base", {}).get("configs", {}).get("config.json", {}))
+
+
 def _only_adapter(recipe: Recipe) -> tuple[str, dict[str, Any]]:
     if len(recipe["adapters"]) != 1:
         raise ConfigError(
@@ -140,6 +147,15 @@ def _diffusers_metadata(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, s
     """The LoRA config of each component, in the form that diffusers reads from a file's header."""
     settings = {f"{name}.{key}": configs[name][key] for name in configs for key in configs[name]}
     return {"lora_adapter_metadata": json.dumps(settings)}
+
+
+def _biases(kind: str, keys: Collection[str], own: Collection[str]) -> list[str]:
+    """The base's biases among `keys` that an adapter with `bias=kind` and `own` weights trains."""
+    if kind == "all":
+        of_adapters = re.compile(r"\.(lora_B|modules_to_save|original_module)\.")
+        return [key for key in keys if key.endswith(".bias") and not of_adapters.search(key)]
+    adapted = {f"{key.partition('.lora_')[0]}.base_layer.bias" for key in own}
+    return [key for key in keys if key in adapted]
 
 
 def _names_in_file(recipe: Recipe, weights: Lazies, lora_only: bool) -> dict[str, str]:
@@ -162,6 +178,7 @@ def _names_in_file(recipe: Recipe, weights: Lazies, lora_only: bool) -> dict[str
         )
     if config.get("bias", "none") != "none":
         of_base += [key for key in recipe["trained"] if key.endswith("bias") and key not in names]
+        of_base += _biases(config["bias"], weights, names)  # they may have been frozen since
     own = list(names)
     for key in of_base:
         # A layer that only another adapter wraps has its plain name when this one is loaded.
@@ -179,9 +196,26 @@ def _names_in_file(recipe: Recipe, weights: Lazies, lora_only: bool) -> dict[str
     return names
 
 
+def _times(scale: float, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() * scale
+
+
+def _at_strength(recipe: Recipe, weights: Lazies) -> Lazies:
+    """`weights` with each layer's strength multiplied into its B, since no config holds that."""
+    scaled = dict(weights)
+    for layer in recipe.get("layers", []):
+        strength = layer.get("strength", 1)  # an earlier checkpoint has none
+        for part in ("lora_B.{}.weight", "lora_B.{}.bias", "lora_embedding_B.{}"):
+            key = f"{layer['path']}.{part.format(layer['adapter'])}"
+            if strength != 1 and key in weights:
+                scaled[key] = derive(partial(_times, strength), [weights[key]], weights[key].shape)
+    return scaled
+
+
 def adapter_layout(recipe: Recipe, weights: Lazies) -> FileLayout:
     """The layout of the adapter among a model's `weights`."""
     _, config = _only_adapter(recipe)
+    weights = _at_strength(recipe, weights)
     component = recipe["component"]
     names = _names_in_file(recipe, weights, lora_only=False)
     if component and all("lora_" in key for key in names):
@@ -196,6 +230,11 @@ def adapter_layout(recipe: Recipe, weights: Lazies) -> FileLayout:
         layout.notice = (
             "load_lora_weights takes no biases or modules_to_save, so this is a peft folder. Open "
             "it with PeftModel.from_pretrained(base, folder)."
+        )
+    elif _base_config(recipe).get("model_type") == _CLIP:
+        layout.notice = (
+            "This is a peft folder, for the encoder's load_adapter. For a pipeline's "
+            'load_lora_weights, export a dict such as {"text_encoder": encoder}.'
         )
     return layout
 
@@ -213,7 +252,7 @@ _APART = (
 
 def _require_loadable(recipes: Mapping[str, Recipe]) -> None:
     """Raise unless a stock pipeline loads an adapter into each of these components."""
-    configs = {k: r["base"].get("configs", {}).get("config.json", {}) for k, r in recipes.items()}
+    configs = {name: _base_config(recipe) for name, recipe in recipes.items()}
     denoisers = [name for name in recipes if name in ("transformer", "unet")]
     if len(denoisers) > 1:
         raise ConfigError("A pipeline has a transformer or a unet. Export them one by one.")
@@ -237,7 +276,7 @@ def _require_loadable(recipes: Mapping[str, Recipe]) -> None:
                 f"With {kind}, load_lora_weights would skip the adapter of {name}. "
                 + _APART.format(name)
             )
-        if configs[name].get("model_type") != "clip_text_model":
+        if configs[name].get("model_type") != _CLIP:
             raise ConfigError(
                 f"load_lora_weights loads only CLIP's adapters, and this {name} is no CLIP. "
                 + _APART.format(name)
@@ -259,11 +298,12 @@ def joint_layout(recipes: Mapping[str, Recipe], weights: Mapping[str, Lazies]) -
     tensors, configs = {}, {}
     for component, recipe in recipes.items():
         _, configs[component] = _only_adapter(recipe)
-        for key, name in _names_in_file(recipe, weights[component], lora_only=True).items():
+        scaled = _at_strength(recipe, weights[component])
+        for key, name in _names_in_file(recipe, scaled, lora_only=True).items():
             name = name.removeprefix(recipe["base"]["prefix"])
             if component.startswith("text_encoder"):
                 name = _encoder_name(name)
-            tensors[f"{component}.{name}"] = weights[component][key]
+            tensors[f"{component}.{name}"] = scaled[key]
     return FileLayout("pytorch_lora_weights", tensors, metadata=_diffusers_metadata(configs))
 
 # %% ../../../nbs/api/checkpoint/export/layouts.ipynb #5ddc500f
@@ -285,10 +325,6 @@ def _require_plain_lora(recipe: Recipe, adapter: str, keys: Collection[str]) -> 
             f"A ComfyUI file holds plain LoRA factors, and has no place for {some(lost)}. Train "
             "without DoRA, biases and modules_to_save, or export with merge=True."
         )
-
-
-def _times(scale: float, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() * scale
 
 
 def comfyui_layout(recipe: Recipe, weights: Lazies, stem: str) -> FileLayout:

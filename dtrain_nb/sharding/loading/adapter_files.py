@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -27,8 +27,17 @@ from ...models.diffusion import DiffusionFamily
 from ...models.family import own_class
 from ...models.registry import family_of
 from ...models.weights import Lazies, LazyTensor, Read, derive
+from ...models.wrappers import stock_names
 from ...runtime.errors import ConfigError
-from .weights import Source, Weights, is_transformers, read_json
+from dtrain_nb.sharding.loading.weights import (
+    HUB_LINK,
+    SAFETENSORS,
+    Source,
+    Weights,
+    is_transformers,
+    locate,
+    read_json,
+)
 
 # %% ../../../nbs/api/sharding/loading/adapter_files.ipynb #60c17772
 _STANDARD_FILES = (
@@ -41,13 +50,20 @@ _STANDARD_FILES = (
 
 def _source_of(name: str) -> tuple[Source, str | None]:
     """The folder or repository that `name` means, and the file in it if `name` has one."""
+    if HUB_LINK.fullmatch(name):
+        return locate(name)
+    if "://" in name:  # it isn't repeated, since it may hold a password
+        raise ConfigError(
+            "The only URL that lora= reads is that of a file on huggingface.co. Give a "
+            "repository as 'owner/name', or download the adapter and give its path."
+        )
     path = Path(name).expanduser()
     if path.is_file():
         return Source(str(path.parent.absolute())), path.name
     if path.is_dir():
         return Source(str(path)), None
     parts = list(path.parts)
-    file = parts.pop() if path.suffix in (".safetensors", ".bin") else None
+    file = parts.pop() if path.suffix in (*SAFETENSORS, ".bin") else None
     if path.is_absolute() or name.startswith(".") or len(parts) < 2:
         raise ConfigError(
             f"lora={name!r} is no file or folder. An adapter on the hub is named as 'owner/name', "
@@ -114,6 +130,9 @@ def _component_of(model: nn.Module, present: list[str], path: Path) -> str:
     """Which component of a pipeline `model` is. A text encoder's folder tells."""
     if not is_transformers(type(model)):
         return _DENOISER
+    is_t5 = "T5EncoderModel" in stock_names(model, "transformers")
+    if is_t5 and "text_encoder_3" in present:  # also where it is the second, as in FLUX.1
+        return "text_encoder_3"
     source = vars(model).get("loaded_from", {})
     folder = Path(source.get("subfolder") or source.get("name") or "").name
     if folder in _PREFIXES:
@@ -144,9 +163,99 @@ def _layer_names(model: nn.Module) -> dict[str, str]:
                 names[_flat(name.partition(".")[2])] = path
     return names | {_flat(path): path for path in paths}
 
-# %% ../../../nbs/api/sharding/loading/adapter_files.ipynb #7a0e9fb3
+# %% ../../../nbs/api/sharding/loading/adapter_files.ipynb #49894426
+_UNET_PARTS = {
+    "conv_in": "input_blocks.0.0",
+    "conv_out": "out.2",
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "add_embedding.linear_1": "label_emb.0.0",
+    "add_embedding.linear_2": "label_emb.0.2",
+    "mid_block.resnets.0": "middle_block.0",
+    "mid_block.attentions.0": "middle_block.1",
+    "mid_block.resnets.1": "middle_block.2",
+}
+_RESNET_LAYERS = {
+    r"\.conv1$": ".in_layers.2",
+    r"\.time_emb_proj$": ".emb_layers.1",
+    r"\.conv2$": ".out_layers.3",
+    r"\.conv_shortcut$": ".skip_connection",
+}
+
+
+def _unet_renames(model: Any) -> dict[str, str]:
+    parts = dict(_UNET_PARTS)
+    for side, original, number in (("down", "input_blocks", 1), ("up", "output_blocks", 0)):
+        for index, block in enumerate(getattr(model, f"{side}_blocks")):
+            path = f"{side}_blocks.{index}"
+            for place in range(len(block.resnets)):
+                parts[f"{path}.resnets.{place}"] = f"{original}.{number}.0"
+                parts[f"{path}.attentions.{place}"] = f"{original}.{number}.1"
+                number += 1
+            if side == "down":  # a downsampler is a block, and an upsampler ends the last one
+                parts[f"{path}.downsamplers.0.conv"] = f"{original}.{number}.0.op"
+                number += 1
+            else:
+                last = 2 if hasattr(block, "attentions") else 1
+                parts[f"{path}.upsamplers.0"] = f"{original}.{number - 1}.{last}"
+    return {rf"^{re.escape(path)}\b": name for path, name in parts.items()} | _RESNET_LAYERS
+
+# %% ../../../nbs/api/sharding/loading/adapter_files.ipynb #3681b334
+_RENAMES = {
+    "SD3Transformer2DModel": {
+        r"^transformer_blocks": "joint_blocks",
+        r"\.(attn2?)\.to_[qkv]$": r".x_block.\1.qkv",
+        r"\.(attn2?)\.to_out\.0$": r".x_block.\1.proj",
+        r"\.attn\.add_[qkv]_proj$": ".context_block.attn.qkv",
+        r"\.attn\.to_add_out$": ".context_block.attn.proj",
+        r"\.norm1\.linear$": ".x_block.adaLN_modulation.1",
+        r"\.norm1_context\.linear$": ".context_block.adaLN_modulation.1",
+        r"\.ff\.": ".x_block.mlp.",
+        r"\.ff_context\.": ".context_block.mlp.",
+        r"net\.0\.proj$": "fc1",
+        r"net\.2$": "fc2",
+        r"^pos_embed": "x_embedder",
+        r"^time_text_embed\.timestep_embedder": "t_embedder",
+        r"^time_text_embed\.text_embedder": "y_embedder",
+        r"linear_1$": "mlp.0",
+        r"linear_2$": "mlp.2",
+        r"^proj_out$": "final_layer.linear",
+    },
+    "ZImageTransformer2DModel": {r"^all_(\w+)\.2-1": r"\1"},
+    "Flux2Transformer2DModel": {r"(stream_modulation\w*)\.linear$": r"\1.lin"},
+}
 Places = dict[str, torch.Tensor | None]  # by path, the rows of B that it gets; None for all
 
+
+def _original_layers(model: nn.Module) -> dict[str, list[str]]:
+    """The paths of the layers that make up each original one, by its flat name."""
+    kinds = stock_names(model, "diffusers")
+    renames = {r"^norm_out\.linear$": "final_layer.adaLN_modulation.1"}
+    for kind in kinds:
+        renames |= _RENAMES.get(kind, {})
+    if "UNet2DConditionModel" in kinds:
+        renames |= _unet_renames(model)
+    originals = defaultdict(list)
+    for path, layer in model.named_modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            name = path
+            for pattern, replacement in renames.items():
+                name = re.sub(pattern, replacement, name)
+            if name != path:
+                originals[_flat(name)].append(path)
+    return originals
+
+
+def _original_places(model: nn.Module, paths: list[str], rows: int) -> Places:
+    """Which of the `rows` of an original layer's B go to each of its `paths`."""
+    numbers = torch.arange(rows, device="cpu")
+    owner = model.get_submodule(paths[0].rpartition(".")[0])
+    if "AdaLayerNormContinuous" in stock_names(owner, "diffusers"):
+        numbers = numbers.roll(rows // 2)  # it has the shift and the scale the other way round
+    paths = sorted(paths, key=lambda path: "_q" not in path)  # diffusers may build the query last
+    return dict(zip(paths, numbers.tensor_split(len(paths)), strict=True))
+
+# %% ../../../nbs/api/sharding/loading/adapter_files.ipynb #7a0e9fb3
 # Each converter understands only some spellings.
 _PROBES = (
     ("diffusion_model.{dotted}", "lora_A", "lora_B"),
@@ -164,10 +273,6 @@ def _converted_places(model: nn.Module, layer: str, rows: int, names: Mapping[st
     if loader is None:
         return {}
     numbers = torch.arange(rows, dtype=torch.float64, device="cpu")
-    # diffusers has this layer's shift and scale the other way round, which its converter for FLUX.2
-    # overlooks.
-    if _flat(layer) == "final_layer_adaLN_modulation_1" and "norm_out_linear" in names:
-        return {"norm_out.linear": numbers.long().roll(rows // 2)}
     for spelling, down, up in _PROBES:
         key = spelling.format(dotted=layer, flat=_flat(layer))
         probe = {f"{key}.{down}.weight": numbers.new_ones(1, 1)}
@@ -214,7 +319,7 @@ def _renamed(model: nn.Module, tensors: Lazies, read: Read) -> tuple[Lazies, dic
     for key in tensors:
         layer, part = _split(key)
         layers[layer][part] = key
-    names = _layer_names(model)
+    names, originals = _layer_names(model), _original_layers(model)
     renamed: Lazies = {}
     alphas = {}
     for layer, keys in layers.items():
@@ -222,7 +327,11 @@ def _renamed(model: nn.Module, tensors: Lazies, read: Read) -> tuple[Lazies, dic
         if _flat(layer) in names and "" not in keys:
             places = {names[_flat(layer)]: None}
         elif keys.keys() - {"alpha"} == {_A, _B}:
-            places = _converted_places(model, layer, tensors[keys[_B]].shape[0], names)
+            count = tensors[keys[_B]].shape[0]
+            if _flat(layer) in originals:
+                places = _original_places(model, originals[_flat(layer)], count)
+            else:
+                places = _converted_places(model, layer, count, names)
         if not places:
             renamed |= {key: tensors[key] for key in keys.values()}
         for path, rows in places.items():
@@ -287,7 +396,7 @@ def _settings_from_tensors(tensors: Lazies, alphas: Mapping[str, float], path: P
 
 def _header(path: Path, key: str) -> Any:
     """The JSON under `key` in the file's metadata, or None."""
-    if path.suffix != ".safetensors":
+    if path.suffix not in SAFETENSORS:
         return None
     file: Any = safe_open(path, framework="pt")
     metadata = file.metadata() or {}
@@ -297,13 +406,26 @@ def _header(path: Path, key: str) -> Any:
         raise ConfigError(f"The {key} of {path} is damaged: {error}") from error
 
 
-def _saved_settings(model: nn.Module, source: Source, path: Path, component: str) -> Settings:
-    """The config that was saved with the file. Empty if there is none."""
-    if path.stem == "adapter_model":
-        config = source.find("adapter_config.json")
-        if config is None:
-            raise ConfigError(f"{path} needs the adapter_config.json that was saved beside it.")
-        return read_json(config)
+def _settings_beside(source: Source, path: Path, keys: Collection[str]) -> Settings:
+    """The adapter_config.json of a file that has peft's name or keys. Otherwise empty."""
+    has_name = path.stem == "adapter_model"
+    if not has_name and not any(key.startswith(_PEFT_PREFIX) for key in keys):
+        return {}
+    config = source.find("adapter_config.json")
+    if not has_name:
+        outcome = f"The one in {source} is used." if config else "Without it the scale is 1."
+        warnings.warn(
+            f"{path} has peft's keys, so its scale is in an adapter_config.json. {outcome} To "
+            f"be sure, put its own beside it, and call the file adapter_model{path.suffix}.",
+            stacklevel=5,
+        )
+    elif config is None and not any(key.startswith("diffusion_model.") for key in keys):
+        raise ConfigError(f"{path} needs the adapter_config.json that was saved beside it.")
+    return read_json(config) if config else {}
+
+
+def _settings_in_header(model: nn.Module, path: Path, component: str) -> Settings:
+    """The config that diffusers saved in the file. Empty if there is none."""
     parts = _by_component(model, _header(path, "lora_adapter_metadata") or {})
     settings = parts[""] | parts[component]
     # The header of an export for ComfyUI only repeats the tensors' names and ranks.
@@ -358,8 +480,15 @@ def read_adapter(name: str | os.PathLike[str], model: nn.Module) -> SavedAdapter
             stacklevel=4,
         )
     _warn_of_other_expert(model, path)
+    layers = {_split(key)[0] for key in tensors}
     tensors, alphas = _renamed(model, tensors, weights.read)
-    settings = _saved_settings(model, source, path, component)
-    if alphas or not settings:
+    settings: Settings = {}
+    if not alphas:
+        settings = _settings_in_header(model, path, component)
+        settings = settings or _settings_beside(source, path, weights.stored)
+    is_converted = component == _DENOISER and layers != {_split(key)[0] for key in tensors}
+    if not settings:
         settings = _settings_from_tensors(tensors, alphas, path)
+    elif is_converted and not settings.get("alpha_pattern"):  # its targets have the original names
+        settings["target_modules"] = _settings_from_tensors(tensors, {}, path)["target_modules"]
     return SavedAdapter(path, settings, {k: _reading(v, weights.read) for k, v in tensors.items()})

@@ -1,5 +1,6 @@
 """A saved adapter comes back at its strength, trains, and exports again."""
 
+import copy
 import json
 from pathlib import Path
 from unittest import mock
@@ -22,6 +23,9 @@ from tests.checkpoint.export.test_export import same_files
 from tests.checkpoint.export.test_merge import LORAS, trained
 from tests.checkpoint.helpers import dtrain, on_one_rank
 from tests.sharding.common import BATCH, assert_same_step, fp32, whole
+from tests.sharding.loading.test_single_file import original, stock_of
+from tests.training.test_text_encoder import build as build_pipeline
+from tests.training.test_text_encoder import latents
 
 
 def output(model, name):
@@ -171,6 +175,7 @@ ORIGINAL = {
         "double_blocks.0.img_attn.qkv": QKV,
         "single_blocks.0.linear1": ["single_transformer_blocks.0.attn.to_qkv_mlp_proj"],
         "final_layer.adaLN_modulation.1": ["norm_out.linear"],
+        "double_stream_modulation_img.lin": ["double_stream_modulation_img.linear"],
     },
     "wan": {
         "blocks.1.cross_attn.k": ["blocks.1.attn2.to_k"],
@@ -180,6 +185,7 @@ ORIGINAL = {
     "z_image": {
         "layers.0.attention.qkv": [f"layers.0.attention.to_{x}" for x in "qkv"],
         "layers.1.attention.out": ["layers.1.attention.to_out.0"],
+        "final_layer.linear": ["all_final_layer.2-1.linear"],
     },
     "qwen_image": {name: [name] for name in [*QKV, "transformer_blocks.1.img_mod.1"]},
 }
@@ -212,6 +218,140 @@ def test_comfyui_and_kohya_files(pools, tmp_path, name, kohya):
         pipeline = pipeline_of(name)
         pipeline.load_lora_weights(tmp_path / "again")
         assert_same_output(pipeline.transformer, merged, name)
+
+
+@on_one_rank
+def test_kohyas_sd3_file_changes_the_weights_as_in_the_original_layout(tmp_path):
+    tensors = original("sd3", tmp_path, dual_attention_layers=(0,))
+    keys = {
+        f"lora_unet_{key.removesuffix('.weight').replace('.', '_')}": key
+        for key, tensor in tensors.items()
+        if tensor.ndim == 2
+    }
+    file, sizes = tmp_path / "style.safetensors", {k: tensors[keys[k]].shape for k in keys}
+    base = tmp_path / "base.safetensors"
+    save_file(tensors, base)
+    changed = {keys[k]: tensors[keys[k]] + x for k, x in foreign_file(file, sizes).items()}
+    save_file(tensors | changed, tmp_path / "merged.safetensors")
+    merged = stock_of("sd3", tmp_path / "merged.safetensors", tmp_path)
+    model = load_sharded(type(merged), base, fp32(), config=tmp_path, lora=file)
+    assert_same_output(model, merged, "sd3")
+
+
+SDXL = {
+    "input_blocks_0_0": "conv_in",
+    "input_blocks_2_0_in_layers_2": "down_blocks.0.resnets.1.conv1",
+    "input_blocks_3_0_op": "down_blocks.0.downsamplers.0.conv",
+    "input_blocks_4_0_skip_connection": "down_blocks.1.resnets.0.conv_shortcut",
+    "input_blocks_5_1_proj_in": "down_blocks.1.attentions.1.proj_in",
+    "middle_block_1_transformer_blocks_0_attn2_to_k": (
+        "mid_block.attentions.0.transformer_blocks.0.attn2.to_k"
+    ),
+    "middle_block_2_emb_layers_1": "mid_block.resnets.1.time_emb_proj",
+    "output_blocks_2_1_transformer_blocks_0_ff_net_2": (
+        "up_blocks.0.attentions.2.transformer_blocks.0.ff.net.2"
+    ),
+    "output_blocks_2_2_conv": "up_blocks.0.upsamplers.0.conv",
+    "output_blocks_5_0_out_layers_3": "up_blocks.1.resnets.2.conv2",
+    "label_emb_0_2": "add_embedding.linear_2",
+    "time_embed_0": "time_embedding.linear_1",
+    "out_2": "conv_out",
+}
+
+
+def test_kohyas_sdxl_file_as_in_the_stock_pipeline(pools, tmp_path):
+    blocks = {
+        "block_out_channels": [8, 16],
+        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+        "layers_per_block": 2,
+        "use_linear_projection": True,
+    }
+    stock, again = build_pipeline("sdxl"), build_pipeline("sdxl")
+    stock.unet = type(stock.unet).from_config(stock.unet.config, **blocks).eval()
+    again.unet = copy.deepcopy(stock.unet)
+    layers = {f"lora_unet_{key}": stock.unet.get_submodule(path) for key, path in SDXL.items()}
+    for number, encoder in enumerate((stock.text_encoder, stock.text_encoder_2), 1):
+        layer = next(part for path, part in encoder.named_modules() if path.endswith("0.mlp.fc1"))
+        layers[f"lora_te{number}_text_model_encoder_layers_0_mlp_fc1"] = layer
+    tensors, file = {}, tmp_path / "style.safetensors"
+    for key, layer in layers.items():
+        rows, *rest = layer.weight.shape
+        tensors[f"{key}.lora_down.weight"] = torch.randn(2, *rest).half() / 4
+        tensors[f"{key}.lora_up.weight"] = torch.randn(rows, 2, *[1] * len(rest[1:])).half() / 4
+        tensors[f"{key}.alpha"] = torch.tensor(1.0).half()
+    save_file(tensors, file)
+    classes = {key: type(getattr(stock, key)) for key in ("unet", "text_encoder", "text_encoder_2")}
+    for key in classes:
+        getattr(stock, key).save_pretrained(tmp_path / key)
+
+    def run():
+        with pytest.warns(UserWarning, match="also has an adapter for"):
+            parts = {
+                key: load_sharded(cls, tmp_path, fp32(), subfolder=key, lora=file)
+                for key, cls in classes.items()
+            }
+        export_pretrained(parts, tmp_path / "again")
+
+    pools(2).call(run)
+    stock.load_lora_weights(file)
+    again.load_lora_weights(tmp_path / "again")
+    torch.testing.assert_close(latents(again), latents(stock), atol=1e-4, rtol=1e-4)
+
+
+def test_kohyas_third_encoder_is_the_second_of_flux(tmp_path):
+    t5 = tiny_pipelines.build("flux").text_encoder_2
+    vars(t5)["loaded_from"] = {"subfolder": "text_encoder_2"}
+    layer = "encoder.block.0.layer.0.SelfAttention.q"
+    sizes = {f"lora_te3_{layer.replace('.', '_')}": (8, 8), "lora_te1_fc1": (8, 8)}
+    foreign_file(tmp_path / "a.safetensors", sizes)
+    with pytest.warns(UserWarning, match="also has an adapter for text_encoder,"):
+        assert f"{layer}.lora_A.weight" in read_adapter(tmp_path, t5).tensors
+
+
+@on_one_rank
+def test_a_renamed_peft_file_keeps_its_scale_or_warns(tmp_path):
+    model, folder = adapted("llama", wrap=True), tmp_path / "peft"
+    model.save_pretrained(folder)
+    file = (folder / "adapter_model.safetensors").rename(folder / "best.safetensors")
+    with pytest.warns(UserWarning, match="peft is used"):
+        assert_same_output(load("llama", tmp_path, file), model, "llama")
+    (folder / "adapter_config.json").unlink()
+    with pytest.warns(UserWarning, match="the scale is 1"):
+        load("llama", tmp_path, file)
+
+
+@on_one_rank
+def test_diffusion_pipes_folder_has_pefts_config_and_comfyuis_keys(tmp_path):
+    model = adapted("wan", target_modules=["blocks.0.attn1.to_q"], lora_alpha=2)
+    folder = tmp_path / "epoch1"
+    export_pretrained(model, folder / "adapter_model.safetensors", format="comfyui")
+    save_file(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.safetensors")
+    assert_same_output(load("wan", tmp_path, folder), model, "wan")
+    LoraConfig(r=2, lora_alpha=6, target_modules=["self_attn.q"]).save_pretrained(folder)
+    model.blocks[0].attn1.to_q.set_scale("default", 3)
+    assert_same_output(load("wan", tmp_path, folder), model, "wan")
+
+
+@on_one_rank
+def test_an_export_keeps_a_changed_strength(tmp_path):
+    options = {"target_modules": ["to_q", "to_v"], "use_rslora": True, "lora_bias": True}
+    model = load("flux", tmp_path, export_pretrained(adapted("flux", **options), tmp_path / "a"))
+    model.set_adapters("default", 0.3)
+    Checkpointer(tmp_path / "run", {"model": model}, trainable_only=True).save(1, blocking=True)
+    dtrain("export", tmp_path / "run", tmp_path / "command")
+    same_files(export_pretrained(model, tmp_path / "live"), tmp_path / "command")
+    export_pretrained({"transformer": model}, tmp_path / "joint")
+    for folder in ("live", "joint"):
+        assert_same_output(load("flux", tmp_path, tmp_path / folder), model, "flux")
+
+
+@on_one_rank
+def test_an_export_keeps_biases_that_were_frozen_after_training(tmp_path):
+    for bias in ("all", "lora_only"):
+        model = adapted("qwen2", target_modules=["q_proj"], bias=bias).requires_grad_(False)
+        back = load("qwen2", tmp_path, export_pretrained(model, tmp_path / bias))
+        assert_same_output(back, model, "qwen2")
 
 
 @on_one_rank
@@ -371,6 +511,8 @@ def test_names_on_the_hub(tmp_path):
     for file in ("one/mine", "several/a", "several/v2/b", "several/c"):
         export_pretrained(model, tmp_path / f"hub/me/{file}.safetensors", format="comfyui")
 
+    link = "https://huggingface.co/me/several/blob/main/v2/b.safetensors"
+
     def download(repo, file, subfolder, revision):
         path = Path(tmp_path, "hub", repo, subfolder or "", file)
         if not path.exists():
@@ -385,7 +527,7 @@ def test_names_on_the_hub(tmp_path):
         mock.patch("dtrain_nb.sharding.loading.weights.hf_hub_download", download),
         mock.patch("dtrain_nb.sharding.loading.adapter_files.list_repo_files", files),
     ):
-        for name in ("me/standard", "me/one", "me/several/v2", "me/several/a.safetensors"):
+        for name in ("me/standard", "me/one", "me/several/v2", "me/several/a.safetensors", link):
             assert_same_output(load("flux", tmp_path, name), model, "flux")
         with pytest.raises(ConfigError, match=r"a\.safetensors', 'c\.safetensors"):
             load("flux", tmp_path, "me/several")
