@@ -145,6 +145,15 @@ def test_other_encoders_are_refused_with_advice_that_works(tmp_path, name, key, 
     torch.testing.assert_close(latents(stock), latents(pipeline))
 
 
+def test_an_encoder_alone_says_how_a_pipeline_loads_it(tmp_path, capsys):
+    pipeline, stock = build("flux"), build("flux")
+    models = adapt(pipeline, "text_encoder")
+    export_pretrained(models["text_encoder"], tmp_path / "bare")
+    assert '{"text_encoder": encoder}' in capsys.readouterr().out
+    stock.load_lora_weights(export_pretrained(models, tmp_path / "dict"))
+    torch.testing.assert_close(latents(stock), latents(pipeline))
+
+
 def test_what_a_joint_export_refuses(tmp_path):
     pipeline = build("flux")
     models = adapt(pipeline, "transformer", "text_encoder")

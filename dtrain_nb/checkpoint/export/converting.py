@@ -99,6 +99,7 @@ class _Base:
     tensors: Lazies
     read: Read
     scales: Callable[[LazyTensor, str], torch.Tensor | None]  # if the files are quantized
+    replaced: set[str]  # the weights that the run took from an adapter's file
     latest: dict[str, torch.Tensor] = field(default_factory=dict)  # one layer's codes and scales
 
     def __post_init__(self) -> None:
@@ -141,6 +142,11 @@ class _Base:
             fingerprint = combine_fingerprints([{key: total}])[key]
             if spec_of(tensor) | {"fingerprint": fingerprint} == self.record["frozen"][key]:
                 return tensor
+        if key in self.replaced:
+            raise CheckpointError(
+                f"{key} came from an adapter's file, and the checkpoint leaves it out. Resume the "
+                "checkpoint with the same lora=, and call export_pretrained."
+            )
         if ".lora_" in key:
             raise CheckpointError(
                 f"The checkpoint leaves out the frozen adapter of {key}. Merge only the one that "
@@ -197,7 +203,8 @@ def export_module(
     recipe, names, record = _saved_module(reader, _choose_module(reader, module), ema)
     weights = _lazies({key: reader.spec(name) for key, name in names.items()}, names.get)
     if options.merge and record["frozen"] and "base" in recipe and open_base:
-        base = _Base(record, recipe["base"]["prefix"], *open_base(recipe["base"]))
+        replaced = {key for keys in recipe.get("replaced", {}).values() for key in keys}
+        base = _Base(record, recipe["base"]["prefix"], *open_base(recipe["base"]), replaced)
         weights |= _lazies(record["frozen"], base.identity)
     plan = plan_export(recipe, dequantized(weights, record["quantized"]), options)
     earlier_export(plan.folder, plan.layout)  # raises before any work is done

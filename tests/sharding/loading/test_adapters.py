@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from dtrain_nb import EMA, Checkpointer, ConfigError, FSDPConfig, export_pretrained, load_sharded
 from dtrain_nb.checkpoint.recipes import recipes_in
+from dtrain_nb.runtime.errors import CheckpointError
 from dtrain_nb.sharding.loading import meta_model
 from dtrain_nb.sharding.loading.adapter_files import read_adapter
 from dtrain_nb.sharding.planner import planner
@@ -352,6 +353,15 @@ def test_an_export_keeps_biases_that_were_frozen_after_training(tmp_path):
         model = adapted("qwen2", target_modules=["q_proj"], bias=bias).requires_grad_(False)
         back = load("qwen2", tmp_path, export_pretrained(model, tmp_path / bias))
         assert_same_output(back, model, "qwen2")
+
+
+@on_one_rank
+def test_merging_a_checkpoint_that_lacks_a_helpers_biases_says_so(tmp_path):
+    helper = export_pretrained(adapted("qwen2", **HELPER), tmp_path / "helper")
+    model = load("qwen2", tmp_path, {"helper": helper, "style": LoraConfig(r=2)})
+    Checkpointer(tmp_path / "run", {"model": model}, trainable_only=True).save(1, blocking=True)
+    with pytest.raises(CheckpointError, match="bias came from an adapter's file"):
+        dtrain("export", tmp_path / "run", tmp_path / "out", "--merge")
 
 
 @on_one_rank
