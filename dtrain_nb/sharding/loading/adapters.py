@@ -22,7 +22,8 @@ from ...models.weights import Lazies, LazyTensor, base_name, stored_name
 from ...runtime.errors import ConfigError, require
 from . import meta_model
 from .adapter_files import SavedAdapter, read_adapter
-from .weights import Found, is_transformers, listing
+from .matching import Found, listing
+from .weights import is_transformers
 
 # %% ../../../nbs/api/sharding/loading/adapters.ipynb #4db5d8c8
 def read_adapters(lora: Any, model: nn.Module) -> dict[str, Any]:

@@ -29,12 +29,13 @@ from ..config import FSDPConfig, config_or_default
 from . import meta_model
 from .adapters import add_adapters, read_adapters, saved_vocabulary
 from .formats import Dequantized
+from .matching import Found, match_tensors
 from dtrain_nb.sharding.loading.single_file import (
     choose_source,
     from_single_file,
     require_own_config,
 )
-from .weights import Found, Source, Weights, match_tensors, weight_files
+from .weights import Source, Weights, weight_files
 from ..precision import HALF
 from ..wrapping.wrapper import shard
 

@@ -18,9 +18,10 @@ from dtrain_nb.models.registry import family_of
 from dtrain_nb.models.weights import LazyTensor, derive
 from dtrain_nb.runtime.tensors import local_part
 from dtrain_nb.sharding.loading.loader import open_pretrained
+from dtrain_nb.sharding.loading.matching import match_tensors
 from dtrain_nb.sharding.loading.meta_model import empty_parameters
 from dtrain_nb.sharding.loading.single_file import choose_source, from_single_file
-from dtrain_nb.sharding.loading.weights import Source, Weights, match_tensors
+from dtrain_nb.sharding.loading.weights import Source, Weights
 from dtrain_nb.training.objectives.noise_schedules import training_scheduler
 from tests import tiny
 from tests.sharding.common import fp32, whole
