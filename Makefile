@@ -24,6 +24,7 @@ quick: lint  ## Lint, types and the most telling tests
 FLOORS = tests/test_interface.py tests/pool/namespace/test_one_process.py tests/pool/test_pause.py \
 	tests/sharding/test_parity.py tests/training/test_same_curve.py tests/data/visual/test_videos.py \
 	tests/sharding/test_compilation.py::test_rounded_layers_are_recomputed_like_plain_ones \
+	tests/sharding/test_experts.py::test_a_compiled_block_is_one_graph_with_the_same_gradients \
 	tests/pool/recovery/test_recovery.py::test_backends_are_released_only_on_a_pinned_torch
 
 floors:  ## A few tests on the oldest Python and torch that we support. Needs micromamba

@@ -6935,6 +6935,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                     'dtrain_nb/sharding/loading/formats.py'),
                                                     'dtrain_nb.sharding.loading.formats._json_in': ( 'api/sharding/loading/formats.html#_json_in',
                                                                                                      'dtrain_nb/sharding/loading/formats.py'),
+                                                    'dtrain_nb.sharding.loading.formats._require_stacked': ( 'api/sharding/loading/formats.html#_require_stacked',
+                                                                                                             'dtrain_nb/sharding/loading/formats.py'),
                                                     'dtrain_nb.sharding.loading.formats._require_understood': ( 'api/sharding/loading/formats.html#_require_understood',
                                                                                                                 'dtrain_nb/sharding/loading/formats.py'),
                                                     'dtrain_nb.sharding.loading.formats._scale_names': ( 'api/sharding/loading/formats.html#_scale_names',

@@ -145,7 +145,9 @@ def test_a_compiled_block_is_one_graph_with_the_same_gradients(pools, implementa
         with without_code_generation(graphs := []):
             model = build(compile=True)
         batch, ours = tiny.inputs("llama"), []
-        kept = saved_for_backward(lambda: ours.append(step(model, batch)))
+        # On a CPU with torch 2.10, transformers would read addresses, which can't be compiled.
+        with patch("transformers.integrations.moe.is_torch_less_or_equal", lambda *_, **__: False):
+            kept = saved_for_backward(lambda: ours.append(step(model, batch)))
         torch.testing.assert_close(ours[0], step(build(compile=False), batch))
         assert len(graphs) == 1
         stacks = {t.shape[1:] for t in kept if t.is_floating_point() and len(t.shape) == 3}
@@ -207,7 +209,7 @@ def test_adapters_can_be_added_late_and_switched(pools, format):
         model = fsdp_wrapper(base("GptOss").requires_grad_(False), fp32(quantize=format))
         plain = rounded(base("GptOss"), format) if format else base("GptOss")
         batch, without = tiny.inputs("llama", BATCH), copy.deepcopy(plain)
-        names = list(model.state_dict())
+        names = set(model.state_dict())
         for adapter in ("first", "second"):
             for each in (model, plain):
                 torch.manual_seed(len(adapter))
@@ -216,7 +218,7 @@ def test_adapters_can_be_added_late_and_switched(pools, format):
         with adapters_off(model):
             torch.testing.assert_close(loss_of(model, batch), loss_of(without, batch))
         model.delete_adapter(["first", "second"])
-        assert list(model.state_dict()) == names
+        assert set(model.state_dict()) == names
         torch.testing.assert_close(loss_of(model, batch), loss_of(without, batch))
 
     pools(2).call(check)

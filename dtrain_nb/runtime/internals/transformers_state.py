@@ -79,9 +79,10 @@ def replace_loss_function(model: Any, function: Callable[..., Any]) -> Patch:
 # %% ../../../nbs/api/runtime/internals/transformers_state.ipynb #4452db7f
 def grouped_product(rows: Any, weights: Any, ends: Any) -> Any:
     """Each group of `rows` times its own matrix of `weights`. `ends` says where the groups end."""
-    from transformers.integrations import moe
+    # Not from `transformers.integrations`, a lazy module that torch 2.10 can't compile through.
+    from transformers.integrations.moe import _grouped_mm
 
-    return moe._grouped_mm(rows, weights, ends)
+    return _grouped_mm(rows, weights, ends)
 
 
 def wrap_grouped_product(around: Callable[..., Any]) -> Patch:

@@ -312,6 +312,8 @@ def _check_comfyui(tensors: Lazies, weights: Weights) -> None:
         format = settings.get("format") if isinstance(settings, dict) else settings
         if format not in ("float8_e4m3fn", "float8_e5m2"):
             raise _unreadable(f"{layer} is in ComfyUI's {format!r}")
+        if isinstance(settings, dict) and settings.get("convrot"):
+            raise _unreadable(f"{layer} is rotated by ConvRot")
 
 # %% ../../../nbs/api/sharding/loading/formats.ipynb #2cb8dcad
 def _scale_names(name: str) -> list[str]:
@@ -387,6 +389,14 @@ def _conv1d_weights(model: nn.Module, names: list[str]) -> list[str]:
     return [name for name in names if name.removeprefix(prefix) in known]
 
 
+def _require_stacked(model: nn.Module, coded: Mapping[str, _Coded]) -> None:
+    """Llama 4's quantizers split its experts into layers, and transformers can't join them."""
+    if any("Llama4TextExperts" in stock_names(m, "transformers") for m in model.modules()):
+        for name in coded:
+            if ".experts.0." in name:
+                raise _unreadable(f"Llama 4's experts are split into layers, such as {name}")
+
+
 class Dequantized:
     """`weights` with a plain tensor in `stored` for each one that is quantized, and no scales."""
 
@@ -399,6 +409,7 @@ class Dequantized:
         if self._coded or scheme.method:
             _drop_activation_scales(tensors, model)
         _require_understood(tensors, self._coded)
+        _require_stacked(model, self._coded)
         for name, coded in self._coded.items():
             tensors[name] = LazyTensor(coded.shape, coded.dtype, name)
         # bitsandbytes stores a Conv1D as a linear layer, which is its transpose.

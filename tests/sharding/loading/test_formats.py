@@ -418,6 +418,7 @@ def test_no_scale_is_ignored(tmp_path):
         (r"\[3, 2\].*blocks, \(128, 128\)", scaled | {"weight_scale": torch.ones(3, 2)}, fp8),
         ("ComfyUI's 'mxfp8'", scaled | {"comfy_quant": as_bytes({"format": "mxfp8"})}),
         ("ComfyUI's 'nvfp4'", scaled, None, nvfp4),
+        ("ConvRot", scaled | {"comfy_quant": as_bytes({"format": "float8_e4m3fn", "convrot": 1})}),
         ("comfy_quant is damaged", scaled | {"comfy_quant": torch.zeros(3).byte()}),
         ("tiled", {"weight": codes.char(), "SCB": torch.ones(48), "weight_format": one.byte()}),
     ]
@@ -427,6 +428,24 @@ def test_no_scale_is_ignored(tmp_path):
         files.rewrite(model, tmp_path / str(number), lambda n, _, c=changes: c.get(n), *options)
         with pytest.raises(ConfigError, match=message):
             opened(tmp_path / str(number))
+
+
+def test_llama_4_with_a_layer_for_each_expert_is_refused_by_name(tmp_path):
+    def split(name, stack):
+        if name.endswith("experts.down_proj"):
+            tensors = {}
+            for index, matrix in enumerate(stack):
+                key = name.replace("down_proj", f"{index}.down_proj.weight")
+                tensors[key], tensors[f"{key}_scale"] = files.to_fp8(
+                    matrix.T.contiguous(), (1, None)
+                )
+            return tensors
+
+    sizes = {"intermediate_size": 32, "intermediate_size_mlp": 32, "num_key_value_heads": 2}
+    model = language_model("llama4_text", num_local_experts=2, **sizes)
+    files.rewrite(model, tmp_path, split, files.compressed_config(strategy="channel"))
+    with pytest.raises(ConfigError, match=r"Llama 4's experts.*Load the original"):
+        opened(tmp_path)
 
 
 def test_a_missing_bitsandbytes_is_named(tmp_path):
