@@ -145,7 +145,9 @@ def test_a_compiled_block_is_one_graph_with_the_same_gradients(pools, implementa
         with without_code_generation(graphs := []):
             model = build(compile=True)
         batch, ours = tiny.inputs("llama"), []
-        kept = saved_for_backward(lambda: ours.append(step(model, batch)))
+        # On a CPU with torch 2.10, transformers would read addresses, which can't be compiled.
+        with patch("transformers.integrations.moe.is_torch_less_or_equal", lambda *_, **__: False):
+            kept = saved_for_backward(lambda: ours.append(step(model, batch)))
         torch.testing.assert_close(ours[0], step(build(compile=False), batch))
         assert len(graphs) == 1
         stacks = {t.shape[1:] for t in kept if t.is_floating_point() and len(t.shape) == 3}
