@@ -76,7 +76,7 @@ class _StateGuard:
         for entry, item in state.items():
             kind_of(entry, item)
         hyperparameters.given_in(state, folder)
-        note_optimizers(state)
+        note_optimizers(state, folder)
         self.note_extremes(state)
 
     def note_extremes(self, state: Mapping[str, Any]) -> None:

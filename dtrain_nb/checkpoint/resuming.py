@@ -10,6 +10,7 @@ __all__ = ['Load', 'half_loaded', 'prepare_module', 'Fetcher', 'prepare_object',
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -324,29 +325,40 @@ def check_base(reader: Reader, entry: str, module: nn.Module) -> None:
         )
 
 # %% ../../nbs/api/checkpoint/resuming.ipynb #b1656414
-_checkpointed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_folders: weakref.WeakKeyDictionary[Optimizer, Path] = weakref.WeakKeyDictionary()
 
 
-def _optimizers(state: Mapping[str, Any]) -> list[Optimizer]:
-    inner = map(inner_optimizer, state.values())
-    return [value for value in inner if isinstance(value, Optimizer)]
+def _optimizers(state: Mapping[str, Any]) -> dict[str, Optimizer]:
+    inner = {entry: inner_optimizer(value) for entry, value in state.items()}
+    return {entry: value for entry, value in inner.items() if isinstance(value, Optimizer)}
 
 
 def _held_by(optimizers: Iterable[Optimizer]) -> set[Tensor]:
     return {p for each in optimizers for group in each.param_groups for p in group["params"]}
 
 
-def note_optimizers(state: Mapping[str, Any]) -> None:
-    """Note that the optimizers in `state` have checkpoints."""
-    _checkpointed.update(_optimizers(state))
+def note_optimizers(state: Mapping[str, Any], folder: Path) -> None:
+    """Note that the optimizers in `state` have their checkpoints in `folder`."""
+    _folders.update(dict.fromkeys(_optimizers(state).values(), folder))
 
 
-def _adapters_of_other_runs(state: Mapping[str, Any], modules: list[nn.Module]) -> set[Tensor]:
-    own = _held_by(_optimizers(state))
-    if not own:  # it is no run, and only looks at the weights
+def _adapters_of_other_runs(
+    reader: Reader, state: Mapping[str, Any], modules: list[nn.Module]
+) -> set[Tensor]:
+    optimizers = _optimizers(state)
+    if not optimizers:  # it is no run, and only looks at the weights
         return set()
+    here = {_folders.get(optimizer) for optimizer in optimizers.values()}
+    others = _held_by(optimizer for optimizer, folder in _folders.items() if folder not in here)
+    stepped = set()  # the names that have optimizer state in the checkpoint
+    for entry, record in reader.manifest["entries"].items():
+        if entry in optimizers and record["kind"] == "optimizer":
+            stepped.update(items_of(items_of(reader.tree(entry))["state"]))
+    names = parameter_names(state)
+    held = _held_by(optimizers.values())
+    own = {p for p in held if p.requires_grad or names.get(id(p)) in stepped}
     adapters = {parameter for module in modules for parameter in adapter_parameters(module)}
-    return (_held_by(_checkpointed) - own) & adapters
+    return (others - own) & adapters
 
 # %% ../../nbs/api/checkpoint/resuming.ipynb #4b19ac1d
 def _choose_entries(
@@ -378,7 +390,7 @@ def _prepare(
     modules = [value for value in state.values() if isinstance(value, nn.Module)]
     fetcher = Fetcher(reader, world.device, modules)
     kinds = {entry: kind_of(entry, state[entry]) for entry in entries}
-    kept = _adapters_of_other_runs(state, modules)
+    kept = _adapters_of_other_runs(reader, state, modules)
     loads = []
     problems = ""
     # An object's own `load_state_dict` may still raise, so objects go before the weights.

@@ -118,7 +118,7 @@ def require_quantizable(
         others = f", as do {len(trains) - 1} more" if len(trains) > 1 else ""
         raise ConfigError(
             f"quantize={config.quantize!r} is for frozen weights, but {trains[0]}.weight trains"
-            f"{others}. Add an adapter first, as with lora=, or call requires_grad_(False). "
+            f"{others}. Load the model with lora= or frozen=True, or call requires_grad_(False). "
             "To train these weights, leave quantize out."
         )
     if not (layers or stacks or done):

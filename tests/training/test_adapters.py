@@ -21,8 +21,9 @@ from tests.sharding.test_adapters import add, frozen, lora, trainable
 pytestmark = pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 
 
-def trainer_of(model, folder, **options):
-    optimizer = torch.optim.AdamW(trainable(model).values(), 1e-2)
+def trainer_of(model, folder, holds_all=False, **options):
+    held = model.parameters() if holds_all else trainable(model).values()
+    optimizer = torch.optim.AdamW(held, 1e-2)
     data = make_loader(tiny.samples("llama", 12), 6)
     options |= {"checkpoint_dir": folder, "trainable_only": True, "ema_decay": 0.5}
     return Trainer(model, optimizer, causal_lm_loss, data, **options)
@@ -56,14 +57,15 @@ def test_a_run_of_a_sweep_resumes_in_a_model_that_tried_nothing_else(pools, tmp_
     assert loss_of(exported, tiny.inputs("llama")).item() == pytest.approx(loss, rel=1e-5)
 
 
-def test_two_trainers_take_turns_and_resume_their_own_adapters(pools, tmp_path):
+@pytest.mark.parametrize("holds_all", [False, True])
+def test_two_trainers_take_turns_and_resume_their_own_adapters(pools, tmp_path, holds_all):
     def start(folder, seed):
         model, trainers = fsdp_wrapper(frozen("llama"), fp32()), {}
         for name in "ab":
             add(model, lora("q_proj"), name, seed)
         for name in "ab":
             model.set_adapter(name)
-            trainers[name] = trainer_of(model, tmp_path / folder / name)
+            trainers[name] = trainer_of(model, tmp_path / folder / name, holds_all)
         return model, trainers
 
     def train(model, trainers, turns):
@@ -77,8 +79,9 @@ def test_two_trainers_take_turns_and_resume_their_own_adapters(pools, tmp_path):
         train(*start("stopped", 0), "aba")  # so b's checkpoint has an old a
         model, trainers = start("stopped", 5)
         assert error(train(model, trainers, "ba"), expected) == 0
-        with pytest.raises(ConfigError, match="set_adapter"):
-            trainers["b"].fit(9)
+        if not holds_all:  # or it would train whichever adapter is active
+            with pytest.raises(ConfigError, match="set_adapter"):
+                trainers["b"].fit(9)
 
     pools(2).call(check)
 
