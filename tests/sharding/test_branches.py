@@ -6,6 +6,7 @@ import io
 import pickle
 import weakref
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from dtrain_nb import (
     fsdp_wrapper,
     init_distributed,
 )
+from dtrain_nb.checkpoint import snapshot
 from dtrain_nb.runtime.internals import fsdp_state
 from tests import tiny
 from tests.sharding.common import (
@@ -539,8 +541,10 @@ def test_a_checkpoint_whose_inactive_adapter_was_in_bf16_resumes(pools, tmp_path
 
     def check():
         saved, other = adapters_in_bf16(), adapters_in_bf16()
-        for trainable_only in True, False:
-            checkpointer(saved, trainable_only).save(1, blocking=True)
+        checkpointer(saved, False).save(1, blocking=True)
+        # Stored checkpoints may have only the fingerprint of an inactive adapter.
+        with patch.object(snapshot, "adapter_parameters", lambda _: set()):
+            checkpointer(saved, True).save(1, blocking=True)
         assert checkpointer(fsdp_wrapper(adapters_in_bf16()), True).resume() == 1
         other.model.layers[0].self_attn.q_proj.lora_A["one"].weight.data += 1
         with pytest.raises(CheckpointError, match=r"different base model.*lora_A\.one"):
