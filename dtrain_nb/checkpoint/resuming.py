@@ -350,7 +350,7 @@ def _adapters_of_other_runs(
         return set()
     here = {_folders.get(optimizer) for optimizer in optimizers.values()}
     others = _held_by(optimizer for optimizer, folder in _folders.items() if folder not in here)
-    stepped = set()  # the names that have optimizer state in the checkpoint
+    stepped: set[str] = set()  # the names that have optimizer state in the checkpoint
     for entry, record in reader.manifest["entries"].items():
         if entry in optimizers and record["kind"] == "optimizer":
             stepped.update(items_of(items_of(reader.tree(entry))["state"]))
