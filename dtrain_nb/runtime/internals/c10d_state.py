@@ -260,7 +260,9 @@ class Renewal:
         store = c10d._get_process_group_store(group)
         fresh = {}
         for backend in _distinct(old):
-            prefixed = dist.PrefixStore(f"renewal{self.generation}/{_is_gloo(backend)}/", store)
+            # Keys of its own, or a rank could read the address of a peer's other backend.
+            kind = min(device for device in old if old[device] is backend)
+            prefixed = dist.PrefixStore(f"renewal{self.generation}/{kind}/", store)
             fresh[id(backend)] = _backend_like(backend, prefixed, group)
         emptied = all(map(_is_gloo, old.values())) and _release_backends(group)
         for device, backend in old.items():
