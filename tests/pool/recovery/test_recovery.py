@@ -98,6 +98,8 @@ def quick(monkeypatch):
 @pytest.mark.parametrize("kind", ["fsdp", "ddp"])
 def test_gradients_are_exact_after_a_failure_anywhere(pools, quick, kind, device):
     pool = pools(2, device)
+    if device == "cuda":  # a group with two backends, as cpu_offload makes
+        pool.run("import torch.distributed as dist; dist.new_group(backend='cpu:gloo,cuda:nccl');")
     set_up(pool, kind)
     for place in PLACES:
         for culprits in [1], [0, 1]:
