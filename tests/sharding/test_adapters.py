@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import weakref
 from unittest.mock import patch
 
@@ -164,6 +165,7 @@ def test_a_compiled_model_follows_its_adapters(pools):
 
 
 def tensor_bytes():
+    time.sleep(0.5)  # for gloo's threads to let go of the last collectives' tensors
     gc.collect()
     tensors = (o for o in gc.get_objects() if type(o) in (torch.Tensor, nn.Parameter))
     plain = (t for t in tensors if t.layout == torch.strided and t.device.type == "cpu")
