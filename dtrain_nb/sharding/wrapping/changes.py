@@ -132,12 +132,14 @@ def shard_changes(boundary: Boundary, change: Callable[[], None] = lambda: None)
         require_same_model(model, boundary.config, set())
         adapters.fill_copies(model)
         whole = with_unshardable(model, boundary.unsharded)
-        homes = _homes(
-            boundary, [p for p in model.parameters() if p not in shards and p not in whole]
-        )
+        added = [p for p in model.parameters() if p not in shards and p not in whole]
+        homes = _homes(boundary, added)
         deleted = shards.difference(model.parameters())
         if any(deleted.issuperset(fsdp_state.shards_in([group])) for group in boundary.groups):
-            raise ConfigError("All weights of one of FSDP's units would go. Build the model again.")
+            raise ConfigError(
+                "This would remove every weight of a sharded block, or every weight outside the "
+                "blocks. Build the model again."
+            )
         for module in model.modules():
             if module not in boundary.modules:
                 broadcast_from_rank_zero(module.buffers(recurse=False), world)
