@@ -24,6 +24,8 @@ _HOMES = {
     "check_parity": "training.parity",
     "contain_invalid_grad": "training.update",
     "ddpm_loss": "training.objectives.diffusion",
+    "distillation_loss": "training.objectives.distillation",
+    "dpo_loss": "training.objectives.preferences",
     "encode_images": "data.visual.encoding",
     "encode_text": "data.text.encoding",
     "encode_videos": "data.visual.encoding",
@@ -32,6 +34,7 @@ _HOMES = {
     "fsdp_wrapper": "sharding.wrapping.wrapper",
     "gathered": "sharding.gathering",
     "global_mean": "training.accumulation",
+    "grpo_loss": "training.objectives.rewards",
     "init_distributed": "runtime.world",
     "is_distributed_training": "runtime.world",
     "launch": "pool.pool",
@@ -41,9 +44,11 @@ _HOMES = {
     "log_samples": "training.samples",
     "log_to": "metrics.logger",
     "make_loader": "data.loader",
+    "make_rollouts": "training.rollouts.loader",
     "plan_memory": "sharding.planner.planner",
     "sample_rand": "data.sampler",
     "sample_randn": "data.sampler",
+    "token_logprobs": "training.objectives.logprobs",
 }
 
 __all__ = [
@@ -64,6 +69,8 @@ __all__ = [
     "check_parity",
     "contain_invalid_grad",
     "ddpm_loss",
+    "distillation_loss",
+    "dpo_loss",
     "encode_images",
     "encode_text",
     "encode_videos",
@@ -72,6 +79,7 @@ __all__ = [
     "fsdp_wrapper",
     "gathered",
     "global_mean",
+    "grpo_loss",
     "init_distributed",
     "is_distributed_training",
     "launch",
@@ -81,9 +89,11 @@ __all__ = [
     "log_samples",
     "log_to",
     "make_loader",
+    "make_rollouts",
     "plan_memory",
     "sample_rand",
     "sample_randn",
+    "token_logprobs",
 ]
 
 if TYPE_CHECKING:
@@ -110,6 +120,11 @@ if TYPE_CHECKING:
     from .training.ema import EMA
     from .training.objectives.diffusion import ddpm_loss, flow_matching_loss
     from .training.objectives.language import causal_lm_loss
+    from .training.objectives.distillation import distillation_loss
+    from .training.objectives.preferences import dpo_loss
+    from .training.objectives.rewards import grpo_loss
+    from .training.rollouts.loader import make_rollouts
+    from .training.objectives.logprobs import token_logprobs
     from .training.parity import check_parity
     from .training.samples import log_samples
     from .training.steering import between_steps

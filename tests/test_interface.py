@@ -59,6 +59,8 @@ CALLS = {
     "check_parity": "build_model batch loss_fn fsdp_config * sequence_parallel tolerance",
     "contain_invalid_grad": "optimizer",
     "ddpm_loss": "model batch * scheduler caption_dropout variance_weight",
+    "distillation_loss": "model batch * teacher temperature",
+    "dpo_loss": "model batch * beta reference",
     "encode_images": "pipeline folder cache * resolution aspect_ratios max_sequence_length "
     "default_caption caption_column encoding skip_bad sources masks",
     "encode_text": "tokenizer source cache * max_length pack train_on column ignore encoding "
@@ -70,6 +72,7 @@ CALLS = {
     "fsdp_wrapper": "model fsdp_config ignored_modules",
     "gathered": "model",
     "global_mean": "total count",
+    "grpo_loss": "model batch * clip kl_weight reference",
     "init_distributed": "device * timeout",
     "is_distributed_training": "",
     "launch": "function * num_processes",
@@ -81,10 +84,13 @@ CALLS = {
     "log_to": "folder * trackers",
     "make_loader": "dataset global_batch_size * seed grad_accumulation sequence_parallel shuffle "
     "num_workers collate_fn shapes device",
+    "make_rollouts": "model prompts reward_fn * prompts_per_step group_size tokenizer pipeline "
+    "seed grad_accumulation updates",
     "plan_memory": "build_model build_batch * world_size memory lora optimizer sequence_degree "
     "fsdp_config grad_accumulation",
     "sample_rand": "batch * stream",
     "sample_randn": "batch like * stream",
+    "token_logprobs": "model batch * temperature",
     "compat.Accelerator": "",
     "compat.AutoModelForCausalLM.from_pretrained": "path * rope_theta",
     "compat.CrossEntropyLoss": "ignore_index reduction * inplace_backward",

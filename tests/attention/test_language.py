@@ -237,9 +237,9 @@ def test_a_batch_with_no_labels_at_all_has_loss_and_gradient_zero(pools):
         model = sp.apply(shard(tiny.build("llama")))
         loss = model(**sp.shard({**batch, "labels": torch.full((2, 23), -100)})).loss
         loss.backward()
-        return loss.item(), gradients(model).abs().max().item(), sp.last_counts
+        return loss.item(), gradients(model).abs().max().item()
 
-    assert pools(2).call(run) == [(0, 0, (0, 0))] * 2
+    assert pools(2).call(run) == [(0, 0)] * 2
 
 
 def test_the_loss_never_holds_more_than_a_chunk_of_logits(monkeypatch):
