@@ -265,6 +265,12 @@ class Template:
                 written_when_last.add(form)
         return bool(written_when_last)
 
+    def ask(self, chat: Chat) -> str:
+        """The text of `chat` with the generation prompt. Raises if a piece is left out."""
+        marked = MarkedChat(chat)
+        self.check(chat, marked, self.locate(marked, marked.messages, ask=True)[1])
+        return self.render(chat.messages, chat.options, ask=True)
+
 # %% ../../../nbs/api/data/text/chat.ipynb #85a8d290
 _QUESTION = {"role": "user", "content": "Which one?"}
 _FOLLOW_UP = {"role": "user", "content": "And then?"}

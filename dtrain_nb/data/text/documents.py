@@ -29,7 +29,7 @@ from dtrain_nb.data.text.chat import (
     is_answer,
     turn_tokens,
 )
-from .formats import Pair, RowReader
+from .formats import Pair, RowReader, has_prompt
 from .sources import Row
 from ..work_sharing import thread_map
 from ...runtime.errors import ConfigError
@@ -185,6 +185,9 @@ class _Renderer:
     def _is_rendered(self, prompt: str) -> bool:
         return prompt.lstrip().startswith(self._special)
 
+    def _needs_no_template(self, pair: Pair) -> bool:
+        return not self._tokenizer.chat_template or self._is_rendered(pair.prompt)
+
     def _joined(self, place: str, pair: Pair) -> _Text:
         if len(pair.chat.messages) > 2 or pair.chat.options.keys() & {"tools", "documents"}:
             raise BadRow(
@@ -200,10 +203,14 @@ class _Renderer:
         quoted = self._quotes.encode(text) if completion != pair.completion else None
         return _Text(place, text, answers, bos=True, eos=True, quoted=quoted)
 
-    def _rendered(self, place: str, chat: Chat) -> _Text:
+    def _hidden(self, chat: Chat) -> Chat:
         hidden = Chat(self._quotes.hide(chat.messages), dict(chat.options))
         for key in chat.options.keys() & {"tools", "documents"}:
             hidden.options[key] = self._quotes.hide(chat.options[key])
+        return hidden
+
+    def _rendered(self, place: str, chat: Chat) -> _Text:
+        hidden = self._hidden(chat)
         text, answers, lost_reasoning = self._labeller.render(hidden, self._reader.everything)
         quoted = self._quotes.encode(text) if hidden != chat else None
         return _Text(place, text, answers, lost_reasoning=lost_reasoning, quoted=quoted)
@@ -222,12 +229,22 @@ class _Renderer:
             return None
         if len(row.data) > MAX_CHAT_CHARACTERS:
             raise BadRow(f"has over {MAX_CHAT_CHARACTERS:,} characters. Divide it")
-        has_template = bool(self._tokenizer.chat_template)
-        if isinstance(found, Pair) and (not has_template or self._is_rendered(found.prompt)):
+        if isinstance(found, Pair) and self._needs_no_template(found):
             return self._joined(row.place, found)
-        if not any(m["content"].strip() for m in chat.messages if m["role"] != "assistant"):
-            return None  # there is no prompt
+        if not has_prompt(chat):
+            return None
         return self._rendered(row.place, chat)
+
+    def prompt(self, row: Row) -> _Text:
+        """The text that the model is to continue."""
+        found = self._reader.read_prompt(row.data)
+        if isinstance(found, Pair) and self._needs_no_template(found):
+            return self._joined(row.place, found)._replace(eos=False)
+        chat = found.chat if isinstance(found, Pair) else found
+        hidden = self._hidden(chat)
+        text = self._labeller.template.ask(hidden)
+        quoted = self._quotes.encode(text) if hidden != chat else None
+        return _Text(row.place, text, None, quoted=quoted)
 
     def texts(self, rows: Iterable[Row], report: Report) -> Iterator[_Text]:
         """The texts of `rows`. Those that are empty or bad are noted in `report`."""
@@ -327,7 +344,9 @@ class RowEncoder:
         self._bos = probe.input_ids[: sum(takewhile(bool, probe.special_tokens_mask))]
         self._eos: str = tokenizer.eos_token or ""
 
-    def _document(self, text: _Text, encodings: Iterator[Any]) -> Document:
+    def _document(self, text: _Text, encodings: list[Any]) -> Document:
+        if text.quoted:
+            encodings = [text.quoted]
         if text.answers is None:
             ids = np.concatenate([np.array(encoding.ids, np.int32) for encoding in encodings])
             labelled: np.ndarray[Any, Any] = np.ones(len(ids), bool)
@@ -372,5 +391,12 @@ class RowEncoder:
         # The tokenizer releases the GIL, so it runs while the next batch is rendered.
         for batch in thread_map(partial(_tokenized, self.tokenizer), batches, threads=1):
             for text, encodings in batch:
-                tokens = iter([text.quoted] if text.quoted else encodings)
-                yield from self._fitted(self._document(text, tokens), text, report)
+                yield from self._fitted(self._document(text, encodings), text, report)
+
+    def prompt(self, row: Row) -> list[int]:
+        """The ids of the "prompt" of `row`, whole, up to where an answer would start."""
+        text = self._renderer.prompt(row)
+        text.text.encode()  # a lone surrogate raises a clearer error here than in the tokenizer
+        ((_, encodings),) = _tokenized(self.tokenizer, [text])
+        ids: list[int] = self._document(text, encodings).ids.tolist()
+        return ids
