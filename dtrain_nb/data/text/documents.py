@@ -10,7 +10,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Set
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from itertools import islice, takewhile
 from operator import itemgetter
@@ -29,7 +29,14 @@ from dtrain_nb.data.text.chat import (
     is_answer,
     turn_tokens,
 )
-from .formats import Pair, RowReader, has_prompt
+from dtrain_nb.data.text.formats import (
+    Pair,
+    Preference,
+    RowReader,
+    as_chat,
+    has_prompt,
+    shared_start,
+)
 from .sources import Row
 from ..work_sharing import thread_map
 from ...runtime.errors import ConfigError
@@ -42,6 +49,7 @@ _FATES = {
     "empty": "Dropped {count:,} with no text, no prompt or no answer",
     "reasoning": "Left out the reasoning of earlier turns in {count:,}, as the template does",
     "quoted": "Kept a quoted end or role token as text in {count:,}",
+    "identical": "Dropped {count:,} whose sides are the same in the first {max_length:,} tokens",
     "bad": "Skipped {count:,} bad",
 }
 
@@ -60,22 +68,35 @@ class Report:
     tokens: int = 0
     labelled: int = 0
     truncated_tokens: int = 0
-    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_FATES, 0))
+    counts: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)  # places, by the same keys
+    pairs: int = 0  # each is one row of two documents
+
+    def __post_init__(self) -> None:
+        self.counts = dict.fromkeys(_FATES, 0) | self.counts
+
+    def to_json(self) -> str:
+        """The fields, as the cache holds them. Ordinary rows store none of the pairs' counts."""
+        fields = asdict(self)
+        if not self.pairs:
+            del fields["pairs"]
+        if not self.counts["identical"]:
+            del fields["counts"]["identical"]
+        return json.dumps(fields)
 
     @property
     def fill(self) -> float:
-        """The share of `rows * max_length` that holds tokens."""
-        return self.tokens / max(self.rows * self.max_length, 1)
+        """The share of `rows * max_length` that holds tokens. A pair has twice the room."""
+        return self.tokens / max((self.rows + self.pairs) * self.max_length, 1)
 
     def note(self, fate: str, place: str) -> None:
-        """Count a document under one of the keys of `counts`."""
+        """Count a document or a pair under one of the keys of `counts`."""
         self.counts[fate] += 1
         self.examples[fate] = [*self.examples.get(fate, []), place][:_EXAMPLES]
 
     def add(self, part: "Report") -> None:
         """Add the counts of a later part."""
-        for name in "documents", "rows", "tokens", "labelled", "truncated_tokens":
+        for name in "documents", "pairs", "rows", "tokens", "labelled", "truncated_tokens":
             setattr(self, name, getattr(self, name) + getattr(part, name))
         for fate, places in part.examples.items():
             self.counts[fate] += part.counts[fate]
@@ -85,7 +106,11 @@ class Report:
         documents = _plural(self.documents, "document")
         rows = f"{_plural(self.rows, 'row')} of up to {self.max_length:,} tokens"
         share = f"{self.labelled / max(self.tokens, 1):.1%} of the {self.tokens:,} tokens"
-        lines = [f"{documents} in {rows}, {self.fill:.1%} full. {share} are labelled."]
+        contents = f"{documents} in {rows}, {self.fill:.1%} full"
+        if self.pairs:
+            pairs = _plural(self.pairs, "preference pair")
+            contents = f"{pairs} of up to {self.max_length:,} tokens a side"
+        lines = [f"{contents}. {share} are labelled."]
         for fate, count in self.counts.items():
             if not count:
                 continue
@@ -167,6 +192,7 @@ class _Text(NamedTuple):
     eos: bool = False
     lost_reasoning: bool = False
     quoted: Tokens | None = None  # a text that quotes an end or role token is tokenized apart
+    is_chosen: bool = False  # the next text is then the rejected side of its pair
 
 
 class _Renderer:
@@ -186,7 +212,7 @@ class _Renderer:
         return prompt.lstrip().startswith(self._special)
 
     def _needs_no_template(self, pair: Pair) -> bool:
-        return not self._tokenizer.chat_template or self._is_rendered(pair.prompt)
+        return pair.is_plain or not self._tokenizer.chat_template or self._is_rendered(pair.prompt)
 
     def _joined(self, place: str, pair: Pair) -> _Text:
         if len(pair.chat.messages) > 2 or pair.chat.options.keys() & {"tools", "documents"}:
@@ -215,16 +241,13 @@ class _Renderer:
         quoted = self._quotes.encode(text) if hidden != chat else None
         return _Text(place, text, answers, lost_reasoning=lost_reasoning, quoted=quoted)
 
-    def _text(self, row: Row) -> _Text | None:
-        """None for a row with nothing to train on."""
-        if row.kind == "problem":
-            raise BadRow(row.data)
-        found = self._reader.read(row.data) if row.kind == "json" else row.data
+    def _text(self, row: Row, found: str | Chat | Pair) -> _Text | None:
+        """None if there is nothing to train on."""
         if isinstance(found, str):
             if not found.strip():
                 return None
             return _Text(row.place, found, None, plain=True, bos=row.first, eos=row.last)
-        chat = found.chat if isinstance(found, Pair) else found
+        chat = as_chat(found)
         if not any(self._reader.everything or is_answer(message) for message in chat.messages):
             return None
         if len(row.data) > MAX_CHAT_CHARACTERS:
@@ -235,12 +258,25 @@ class _Renderer:
             return None
         return self._rendered(row.place, chat)
 
+    def _texts(self, row: Row) -> list[_Text]:
+        """One text, or the two of a pair. None at all if any has nothing to train on."""
+        if row.kind == "problem":
+            raise BadRow(row.data)
+        found = row.data if row.kind == "text" else self._reader.read(row.data)
+        if not isinstance(found, Preference):
+            text = self._text(row, found)
+            return [text] if text else []
+        chosen, rejected = (self._text(row, side) for side in found)
+        if chosen is None or rejected is None:
+            return []
+        return [chosen._replace(is_chosen=True), rejected]
+
     def prompt(self, row: Row) -> _Text:
         """The text that the model is to continue."""
         found = self._reader.read_prompt(row.data)
         if isinstance(found, Pair) and self._needs_no_template(found):
             return self._joined(row.place, found)._replace(eos=False)
-        chat = found.chat if isinstance(found, Pair) else found
+        chat = as_chat(found)
         hidden = self._hidden(chat)
         text = self._labeller.template.ask(hidden)
         quoted = self._quotes.encode(text) if hidden != chat else None
@@ -250,12 +286,12 @@ class _Renderer:
         """The texts of `rows`. Those that are empty or bad are noted in `report`."""
         for row in rows:
             try:
-                text = self._text(row)
-                if text is None:
+                texts = self._texts(row)
+                if not texts:
                     report.note("empty", row.place)
-                    continue
-                text.text.encode()  # a lone surrogate would make the tokenizer fail a whole batch
-                yield text
+                for text in texts:
+                    text.text.encode()  # a lone surrogate would fail the tokenizer's whole batch
+                yield from texts
             except BadRow as error:
                 report.note("bad", f"{row.place} {error}.")
             except UnicodeEncodeError as error:
@@ -311,7 +347,7 @@ def _labelled(text: str, offsets: list[Span], answers: list[Span]) -> NDArray[np
         labelled[first : bisect_left(offsets, end, key=itemgetter(0))] = True
     return labelled
 
-# %% ../../../nbs/api/data/text/documents.ipynb #b7b18a00
+# %% ../../../nbs/api/data/text/documents.ipynb #602e973f
 class Document(NamedTuple):
     """Tokens that attend to each other, and which of them are predicted."""
 
@@ -320,6 +356,25 @@ class Document(NamedTuple):
     labelled: NDArray[np.bool_]
 
 
+_MAX_MERGED = 8  # tokens at the end of a prompt that an answer may change
+
+
+def _label_from_one_token(chosen: Document, rejected: Document) -> None:
+    if not chosen.labelled.any() or not rejected.labelled.any():
+        return  # the pair will be dropped
+    firsts = [int(side.labelled.argmax()) for side in (chosen, rejected)]
+    start = min(*firsts, shared_start(chosen.ids.tolist(), rejected.ids.tolist()))
+    if start == 0:  # nothing predicts a first token
+        raise BadRow("has two sides that differ in their first token. Give it a longer prompt")
+    if max(firsts) - start > _MAX_MERGED:
+        raise BadRow(
+            "has two sides whose tokens differ before their answers. Start each with a labelled "
+            "answer, and use a template that renders a prompt alike whatever follows it"
+        )
+    for side, first in zip((chosen, rejected), firsts, strict=True):
+        side.labelled[start:first] = True
+
+# %% ../../../nbs/api/data/text/documents.ipynb #b7b18a00
 class RowEncoder:
     """Turns rows into documents of at most `max_length` tokens."""
 
@@ -338,7 +393,8 @@ class RowEncoder:
             )
         self.tokenizer, self.max_length = tokenizer, max_length
         self.options = [max_length, train_on, column, sorted(ignore)]  # part of the cache's keys
-        self._renderer = _Renderer(tokenizer, RowReader(column, train_on == "all", ignore))
+        self._reader = RowReader(column, train_on == "all", ignore)
+        self._renderer = _Renderer(tokenizer, self._reader)
         # The special tokens that the tokenizer puts before any text. There may be none.
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._bos = probe.input_ids[: sum(takewhile(bool, probe.special_tokens_mask))]
@@ -362,20 +418,30 @@ class RowEncoder:
             labelled = np.append(labelled, True)
         return Document(text.place, ids, labelled)
 
+    def _keeps(self, wholes: list[Document], texts: list[_Text], report: Report) -> bool:
+        """Whether a document, or a pair, can be trained on. What it loses is noted in `report`."""
+        size, place = self.max_length, texts[0].place
+        for _, ids, labelled in wholes:
+            if not labelled[1:size].any():
+                report.note("unanswered" if len(ids) > size else "empty", place)
+                return False
+        if len(wholes) == 2 and np.array_equal(wholes[0].ids[:size], wholes[1].ids[:size]):
+            report.note("identical", place)
+            return False
+        excess = sum(max(len(whole.ids) - size, 0) for whole in wholes)
+        if excess and not texts[0].plain:
+            report.note("truncated", place)
+            report.truncated_tokens += excess
+        if any(text.lost_reasoning for text in texts):
+            report.note("reasoning", place)
+        if any(text.quoted for text in texts):
+            report.note("quoted", place)
+        return True
+
     def _fitted(self, whole: Document, text: _Text, report: Report) -> Iterator[Document]:
         """Plain text is cut into pieces, and a chat is truncated."""
         place, ids, labelled = whole
         size = self.max_length
-        if not labelled[1:size].any():
-            report.note("unanswered" if len(ids) > size else "empty", place)
-            return
-        if not text.plain and len(ids) > size:
-            report.note("truncated", place)
-            report.truncated_tokens += len(ids) - size
-        if text.lost_reasoning:
-            report.note("reasoning", place)
-        if text.quoted:
-            report.note("quoted", place)
         if text.bos or not text.plain:  # a file's later blocks don't count
             report.documents += 1
         # A last piece of one token would have nothing to predict.
@@ -384,14 +450,65 @@ class RowEncoder:
             labelled[start] = False  # in a packed row, the previous document would predict it
             yield Document(place, ids[start : start + size], labelled[start : start + size])
 
-    def documents(self, rows: Iterable[Row], report: Report) -> Iterator[Document]:
-        """The documents of `rows`. What is truncated, dropped or bad is noted in `report`."""
-        texts = self._renderer.texts(rows, report)
+    def _tokenize(self, texts: Iterator[_Text]) -> Iterator[tuple[Document, _Text]]:
         batches = in_batches(texts, lambda text: len(text.text), _BATCH_CHARACTERS)
         # The tokenizer releases the GIL, so it runs while the next batch is rendered.
         for batch in thread_map(partial(_tokenized, self.tokenizer), batches, threads=1):
             for text, encodings in batch:
-                yield from self._fitted(self._document(text, encodings), text, report)
+                yield self._document(text, encodings), text
+
+    def documents(self, rows: Iterable[Row], report: Report) -> Iterator[Document]:
+        """The documents of `rows`. What is truncated, dropped or bad is noted in `report`.
+
+        A preference row gives its chosen side and then its rejected one, or neither.
+        """
+        tokenized = self._tokenize(self._renderer.texts(rows, report))
+        for whole, text in tokenized:
+            wholes, texts = [whole], [text]
+            if text.is_chosen:
+                rejected, its_text = next(tokenized)
+                wholes.append(rejected)
+                texts.append(its_text)
+                try:
+                    _label_from_one_token(whole, rejected)
+                except BadRow as error:
+                    report.note("bad", f"{text.place} {error}.")
+                    continue
+            if not self._keeps(wholes, texts, report):
+                continue
+            if text.is_chosen:
+                report.pairs += 1
+            for side, its_text in zip(wholes, texts, strict=True):
+                yield from self._fitted(side, its_text, report)
+
+    def _is_ordinary(self, row: Row) -> bool:
+        if row.kind != "json":
+            return row.kind == "text"
+        try:
+            return bool(self._reader.read(row.data))
+        except BadRow:
+            return False
+
+    def with_kinds(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """`rows`, of which the preference rows have that kind. Raises if others are among them."""
+        first_pair = first_ordinary = None
+        for row in rows:
+            if row.kind == "json" and self._reader.is_preference(row.data):
+                row = row._replace(kind="preference")
+                first_pair = first_pair or row.place
+            elif first_ordinary is None and self._is_ordinary(row):
+                first_ordinary = row.place
+            if first_pair and self._reader.everything:
+                raise ConfigError(
+                    f"{first_pair} is a preference pair, in which only the answers are compared. "
+                    "Leave out train_on='all', or pass column='chosen' to train on that side alone."
+                )
+            if first_pair and first_ordinary:
+                raise ConfigError(
+                    f"The source mixes preference pairs ({first_pair}) with ordinary rows "
+                    f"({first_ordinary}), and no loss takes both. Encode them apart."
+                )
+            yield row
 
     def prompt(self, row: Row) -> list[int]:
         """The ids of the "prompt" of `row`, whole, up to where an answer would start."""

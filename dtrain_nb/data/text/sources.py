@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
     place: str
     data: str
-    kind: Literal["json", "text", "problem"] = "json"
+    kind: Literal["json", "preference", "text", "problem"] = "json"
     first: bool = True  # of its file's blocks
     last: bool = True
 
