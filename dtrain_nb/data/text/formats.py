@@ -301,16 +301,18 @@ _NO_PROMPT = (
     f"has no prompt. Put it in one of {[*_PROMPTS, 'instruction']}, or at the start of both "
     "'chosen' and 'rejected'"
 )
-# An answer may be JSON too, so only a role tells that a table's cell holds messages.
-_HAS_ROLE = re.compile(
-    r"""\s*(\[\s*)?\{.*["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|model|function_call)["']""",
+# An answer may be JSON too, so only a role and a body tell that a table's cell holds messages.
+_JSON_MESSAGES = re.compile(
+    r"""\s*(\[\s*)?\{"""
+    r"""(?=.*["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model|function_call))"""
+    r"""(?=.*["'](content|value|tool_calls|function_call)["']\s*:)""",
     re.DOTALL | re.IGNORECASE,
 )
 
 
 def _text_or_messages(row: dict[str, Any], key: str) -> Any:
     value = row.pop(key)
-    if isinstance(value, str) and _HAS_ROLE.match(value):
+    if isinstance(value, str) and _JSON_MESSAGES.match(value):
         value = _parsed(value, f"has a {key!r} that isn't")
     return [value] if isinstance(value, dict) else value
 

@@ -49,7 +49,10 @@ def encode_prompts(tokenizer: Any, prompts: Sequence[Any]) -> list[list[int]]:
         try:
             encoded.append(encoder.prompt(json_row(place, _as_row(prompt))))
         except BadRow as error:
-            raise ConfigError(f"{place} {error}.") from None
+            fix = ""
+            if "ignore=" in str(error):  # that option is encode_text's
+                fix = " Prompts take no ignore=, so remove that field from the prompt."
+            raise ConfigError(f"{place} {error}.{fix}") from None
         except UnicodeEncodeError:
             raise ConfigError(f"{place} has half of a character. Remove it.") from None
     return encoded

@@ -98,6 +98,12 @@ def test_a_side_is_what_its_prompt_and_completion_give(tokenizer, encode, templa
     assert list(documents(pair)) == list(documents(encode(rows, pack=False)))
 
 
+def test_an_answer_that_is_json_stays_text(tokenizer, encode):
+    sides = {"chosen": '[{"name": "Bo", "role": "user"}]', "rejected": '{"value": 4}'}
+    expected = [f"{side}<|end|>" for side in sides.values()]
+    assert labelled(tokenizer, encode([SIMPLE | sides])) == expected
+
+
 def test_tools_reach_both_sides_and_results_are_not_labelled(tokenizer, encode):
     call = {"role": "assistant", "tool_calls": [{"name": "clock", "arguments": {}}]}
     chosen = [call, {"role": "tool", "content": "9"}, *answer("Nine")]
