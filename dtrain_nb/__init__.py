@@ -24,6 +24,7 @@ _HOMES = {
     "check_parity": "training.parity",
     "contain_invalid_grad": "training.update",
     "ddpm_loss": "training.objectives.diffusion",
+    "decode_latents": "data.visual.decoding",
     "encode_images": "data.visual.encoding",
     "encode_text": "data.text.encoding",
     "encode_videos": "data.visual.encoding",
@@ -42,6 +43,7 @@ _HOMES = {
     "log_to": "metrics.logger",
     "make_loader": "data.loader",
     "plan_memory": "sharding.planner.planner",
+    "predict": "training.objectives.diffusion",
     "sample_rand": "data.sampler",
     "sample_randn": "data.sampler",
 }
@@ -64,6 +66,7 @@ __all__ = [
     "check_parity",
     "contain_invalid_grad",
     "ddpm_loss",
+    "decode_latents",
     "encode_images",
     "encode_text",
     "encode_videos",
@@ -82,6 +85,7 @@ __all__ = [
     "log_to",
     "make_loader",
     "plan_memory",
+    "predict",
     "sample_rand",
     "sample_randn",
 ]
@@ -93,6 +97,7 @@ if TYPE_CHECKING:
     from .data.loader import make_loader
     from .data.sampler import sample_rand, sample_randn
     from .data.text.encoding import encode_text
+    from .data.visual.decoding import decode_latents
     from .data.visual.encoding import encode_images, encode_videos
     from .metrics.logger import log, log_to
     from .models.adapters import adapters_off
@@ -108,7 +113,7 @@ if TYPE_CHECKING:
     from .sharding.wrapping.wrapper import fsdp_wrapper
     from .training.accumulation import global_mean
     from .training.ema import EMA
-    from .training.objectives.diffusion import ddpm_loss, flow_matching_loss
+    from .training.objectives.diffusion import ddpm_loss, flow_matching_loss, predict
     from .training.objectives.language import causal_lm_loss
     from .training.parity import check_parity
     from .training.samples import log_samples

@@ -52,6 +52,7 @@ website:
         contents:
           - guide/images.ipynb
           - guide/objectives.ipynb
+          - guide/dmd.ipynb
           - guide/families.ipynb
       - section: Language
         contents:

@@ -58,15 +58,16 @@ CALLS = {
     "causal_lm_loss": "model batch",
     "check_parity": "build_model batch loss_fn fsdp_config * sequence_parallel tolerance",
     "contain_invalid_grad": "optimizer",
-    "ddpm_loss": "model batch * scheduler caption_dropout variance_weight",
+    "ddpm_loss": "model batch * scheduler caption_dropout variance_weight reduction",
+    "decode_latents": "pipeline latents * output_type",
     "encode_images": "pipeline folder cache * resolution aspect_ratios max_sequence_length "
-    "default_caption caption_column encoding skip_bad sources masks",
+    "default_caption caption_column encoding skip_bad sources masks rejected",
     "encode_text": "tokenizer source cache * max_length pack train_on column ignore encoding "
     "skip_bad",
-    "encode_videos": "pipeline folder cache * frames fps resolution masks",
+    "encode_videos": "pipeline folder cache * frames fps resolution masks rejected",
     "export_pretrained": "model out * dtype max_shard_size merge format adapter",
     "flow_matching_loss": "model batch * scheduler shift timesteps caption_dropout guidance "
-    "noise_range pipeline",
+    "noise_range pipeline reduction",
     "fsdp_wrapper": "model fsdp_config ignored_modules",
     "gathered": "model",
     "global_mean": "total count",
@@ -83,6 +84,7 @@ CALLS = {
     "num_workers collate_fn shapes device",
     "plan_memory": "build_model build_batch * world_size memory lora optimizer sequence_degree "
     "fsdp_config grad_accumulation",
+    "predict": "model latents noise_level batch * guidance unconditional",
     "sample_rand": "batch * stream",
     "sample_randn": "batch like * stream",
     "compat.Accelerator": "",

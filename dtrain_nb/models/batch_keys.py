@@ -25,6 +25,7 @@ _OWN_LOSS = "Write a loss_fn that uses it"
 _POSITIONS = "Give position_ids that start from 0 in each document"
 _WEIGHTS = r"((loss|label|sample|token|example)_)?weights?|loss_scale"
 _DIFFUSION = {
+    r"rejected_latents(_std)?": "Train on pairs with dpo_loss",
     r"(?!loss_mask$)((loss|latent|image|pixel|alpha|inpaint)_)?masks?": "Name it loss_mask",
     rf"(?!loss_weight$){_WEIGHTS}": "Name it loss_weight",
     r"\w+_latents?|latents_(?!std$|mean$)\w+": _OWN_LOSS,

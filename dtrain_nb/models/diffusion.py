@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['Tensors', 'Captions', 'SOURCE_KEYS', 'call_default', 'is_pipeline', 'settings_read_by', 'scheduler_settings',
-           'standardized', 'count_tokens', 'count_chat_tokens', 'PipelineFamily', 'sources_of', 'DiffusionFamily',
-           'pack_patches', 'unpack_patches', 'pack_images', 'unpack_target', 'patch_grid']
+           'standardized', 'unstandardized', 'run_decoder', 'count_tokens', 'count_chat_tokens', 'PipelineFamily',
+           'sources_of', 'DiffusionFamily', 'check_latents', 'pack_patches', 'unpack_patches', 'pack_images',
+           'unpack_target', 'patch_grid']
 
 # %% ../../nbs/api/models/diffusion.ipynb #6706181f
 import inspect
@@ -47,13 +48,27 @@ def scheduler_settings(scheduler: Any) -> dict[str, Any]:
     return settings
 
 # %% ../../nbs/api/models/diffusion.ipynb #7ec16c87
+def _per_channel(values: Any, like: torch.Tensor) -> torch.Tensor:
+    shape = (-1, *[1] * (like.ndim - 2))  # (channels, 1, 1), and one more 1 for video
+    return torch.as_tensor(values).to(like).view(shape)
+
+
 def standardized(posterior: Any, centre: Any, spread: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean and standard deviation of `(x - centre) / spread`, given for each channel."""
     mean, std = posterior.mean.float(), posterior.std.float()
-    shape = (-1, *[1] * (mean.ndim - 2))  # (channels, 1, 1), and one more 1 for video
-    centre = torch.as_tensor(centre).to(mean).view(shape)
-    spread = torch.as_tensor(spread).to(mean).view(shape)
+    centre, spread = _per_channel(centre, mean), _per_channel(spread, mean)
     return (mean - centre) / spread, std / spread
+
+
+def unstandardized(latents: torch.Tensor, centre: Any, spread: Any) -> torch.Tensor:
+    """Undo `standardized`."""
+    return latents * _per_channel(spread, latents) + _per_channel(centre, latents)
+
+
+def run_decoder(vae: Any, latents: torch.Tensor) -> torch.Tensor:
+    """What `vae` makes of `latents` in its own scale, whatever their dtype."""
+    pixels: torch.Tensor = vae.decode(latents.to(vae.dtype)).sample
+    return pixels
 
 # %% ../../nbs/api/models/diffusion.ipynb #50ad66e4
 def count_tokens(tokenizer: Any, text: str) -> int:
@@ -112,6 +127,11 @@ class PipelineFamily(Family):
         posterior = vae.encode(pixels).latent_dist
         scale, shift = vae.config.scaling_factor, vae.config.get("shift_factor") or 0.0
         return (posterior.mean.float() - shift) * scale, posterior.std.float() * scale
+
+    def decode_pixels(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        """Undo `encode_pixels`: pixels from -1 to 1, for `latents` in fp32."""
+        scale, shift = vae.config.scaling_factor, vae.config.get("shift_factor") or 0.0
+        return run_decoder(vae, latents / scale + shift)
 
     def condition_components(self, pipeline: Any) -> list[str] | None:
         """What `encode_conditions` runs beside the VAE, or None if `pipeline` has no use for it."""
@@ -250,11 +270,21 @@ class DiffusionFamily(PipelineFamily):
             return None
         images = [latents, *(batch[key] for key in SOURCE_KEYS if key in batch)]
         words = text.shape[1] if self.joins_text and isinstance(text, torch.Tensor) else 0
-        return len(latents) * (words + sum(map(self.token_count, images)))
+        rows = 2 * len(latents) if "rejected_latents" in batch else len(latents)
+        return rows * (words + sum(map(self.token_count, images)))
 
     def comfyui_name(self, layer: str) -> str | None:
         """ComfyUI's name for the layer at this path, or None if it can't place an adapter there."""
         return None
+
+
+def check_latents(family: DiffusionFamily, latents: torch.Tensor) -> None:
+    """Raise a `ConfigError` unless `latents` are laid out as a batch of this family's are."""
+    if latents.ndim != len(family.latent_dims) or not latents.is_floating_point():
+        raise ConfigError(
+            f"'latents' must be floats of shape ({', '.join(family.latent_dims)}), not packed, "
+            f"but they are {latents.dtype} of shape {tuple(latents.shape)}."
+        )
 
 # %% ../../nbs/api/models/diffusion.ipynb #d6a6715e
 def pack_patches(latents: torch.Tensor) -> torch.Tensor:

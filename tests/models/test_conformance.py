@@ -7,6 +7,7 @@ from functools import partial
 from unittest import mock
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
@@ -116,6 +117,34 @@ def test_training_calls_the_model_as_the_pipeline_does_and_measures_its_error(ca
 
 
 @torch.no_grad()
+def test_a_step_with_predict_and_decode_latents_gives_the_pipelines_sample(case):
+    pipeline, batch = case.pipeline, case.batch(0)
+    model = getattr(pipeline, case.denoisers[0])
+    distilled = model.config.get("guidance_embeds")
+    guidance = 2.5 if distilled else 0 if case.name == "z_image" else 1
+    level = torch.tensor([0.9375 if case.is_flow else 300])
+    scheduler, noisy, _ = noised(case, batch, level)
+    for prompt in (CAPTIONS[0], "")[: 1 + bool(case.family.text_keys)]:
+        output = dt.predict(
+            model, noisy, level.item(), batch, guidance=guidance, unconditional=not prompt
+        )
+        with one_step(pipeline, scheduler, level), starting_from(pipeline, noisy):
+            stock = torch.as_tensor(case.sample(prompt=prompt, guidance_scale=guidance)[0])
+        if case.is_flow:
+            latents = noisy - level * output
+        else:
+            latents = scheduler.step(output, level, noisy).prev_sample
+        if case.name == "wan_5b_i2v":
+            latents[:, :, :1] = batch["first_frame_latents"]
+        with torch.enable_grad():
+            pixels = dt.decode_latents(pipeline, latents.requires_grad_(), output_type="pt")
+        assert pixels.requires_grad
+        assert_close(pixels.movedim(-3, -1), stock, rtol=0, atol=1e-4)
+    images = torch.from_numpy(np.array(dt.decode_latents(pipeline, latents)))
+    assert_close(images.float(), stock * 255, rtol=0, atol=0.53)
+
+
+@torch.no_grad()
 def test_noise_levels_are_shifted_as_the_pipeline_shifts_them(case):
     if not case.is_flow:
         pytest.skip("DDPM has no shift")
@@ -139,7 +168,9 @@ def test_noise_levels_are_shifted_as_the_pipeline_shifts_them(case):
 def test_a_samples_loss_does_not_depend_on_its_batch(case):
     model, dropout = getattr(case.pipeline, case.denoisers[0]), 0.5 * bool(case.family.text_keys)
     loss = partial(case.loss_fn, model, caption_dropout=dropout)
-    assert_close(loss(case.batch(0, 1, 3)), sum(loss(case.batch(row)) for row in (0, 1, 3)) / 3)
+    alone = torch.stack([loss(case.batch(row)) for row in (0, 1, 3)])
+    assert_close(loss(case.batch(0, 1, 3)), alone.mean())
+    assert_close(loss(case.batch(0, 1, 3), reduction="none"), alone)
 
 
 def test_encoded_prompts_sample_as_their_text_does(case):

@@ -64,10 +64,11 @@ class SampleEntries(NamedTuple):
     empty_caption: str
     sources: Sequence[str] = ()
     mask: str | None = None
+    rejected: str | None = None
 
     def paths(self) -> list[str]:
         paths = self.target, self.caption, self.empty_caption, *self.sources, self.mask
-        return [path for path in paths if path]
+        return [path for path in (*paths, self.rejected) if path]
 
 
 def _read(path: str, name: str) -> Sample:
@@ -124,6 +125,9 @@ class ImageDataset(Dataset[Sample]):
             sample.update(_read(path, name))
         for number, path in enumerate(entries.sources):
             sample[f"source_latents_{number}"] = _read(path, name)["latents"]
+        if entries.rejected:  # its conditions are the chosen file's
+            rejected = _read(entries.rejected, name)
+            sample |= {f"rejected_{key}": rejected[key] for key in ("latents", "latents_std")}
         texts: dict[str, Any] = {"caption": self.captions[index]} if self._gives_captions else {}
         return {**sample, **self._shared, **texts}
 

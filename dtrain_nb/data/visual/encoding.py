@@ -47,8 +47,9 @@ def _report(folder: Path, problems: list[str], skip: bool) -> None:
     if not skip:
         raise ConfigError(
             f"{listing}\nNothing was encoded. Captions go in a .txt beside each image, in "
-            "metadata.csv or in metadata.jsonl, or pass default_caption=. Sources and masks have "
-            "their target's name. To go on without these files, pass skip_bad=True."
+            "metadata.csv or in metadata.jsonl, or pass default_caption=. Sources, masks and "
+            "rejected files have their target's name. To go on without these files, pass "
+            "skip_bad=True."
         )
     say(f"Going on despite {listing}")
 
@@ -72,7 +73,7 @@ def _check_source_counts(
 # %% ../../../nbs/api/data/visual/encoding.ipynb #421f958d
 def _wait_for_folders(folders: Folders) -> None:
     def look() -> tuple[str, str]:
-        paths = [path for path in (folders.targets, *folders.sources, folders.masks) if path]
+        paths = folders.all()
         return hash_json(paths), hash_json([attempt(folders.files, path) for path in paths])
 
     def agreed(looks: list[tuple[str, str]]) -> bool:
@@ -111,7 +112,10 @@ def _encode_folder(
         index_key = hash_json(folders, latents.clip_key, _INDEX_VERSION)
         index = FileIndex(entry_path(str(cache), "index", index_key))
     inputs = {
-        "their files": [names, [(len(e.sources), bool(e.mask)) for e in examples]],
+        "their files": [
+            names,
+            [(len(e.sources), bool(e.mask), bool(e.rejected)) for e in examples],
+        ],
         "their captions": [[e.caption for e in examples], problems, skip_bad],
         "their cache": cache,
         "their VAE or buckets": latents.clip_key,
@@ -128,7 +132,7 @@ def _encode_folder(
     latents.check([root + name for name in names], examples, index)
     masks.check(examples, index)
     bad = latents.files.problems
-    examples = [e for e in examples if not bad.keys() & {e.target, e.mask, *e.sources}]
+    examples = [e for e in examples if not bad.keys() & {e.mask, *e.pictures()}]
     problems += [f"{path.removeprefix(root)}: {problem}." for path, problem in bad.items()]
     _report(folders.targets, problems, skip=skip_bad and bool(examples))
     entries = _encode_missing(examples, latents, masks, captions, index)
@@ -140,8 +144,8 @@ def _encode_folder(
         sizes=[shape[:2] for shape in shapes],
         frames=[shape.frames for shape in shapes],
         sample_shapes=[
-            (*shape, example.mask is not None, *(latents.shapes[p][:2] for p in example.sources))
-            for example, shape in zip(examples, shapes, strict=True)
+            (*shape, bool(e.mask), bool(e.rejected), *(latents.shapes[p][:2] for p in e.sources))
+            for e, shape in zip(examples, shapes, strict=True)
         ],
         _entries=entries,
         _shared=shared,
@@ -176,7 +180,7 @@ def _encode_missing(
     else:
         empty = dict.fromkeys(full, captions.entry(""))
     captions.report_cut(full, index)
-    files = [path for example in examples for path in (example.target, *example.sources)]
+    files = [path for example in examples for path in example.pictures()]
     new_files = latents.encode(files)
     new_masks = masks.encode(examples)
     new_captions = captions.encode(index)
@@ -188,6 +192,7 @@ def _encode_missing(
             empty[example.name],
             [latents.entries[path] for path in example.sources],
             masks.entries.get(example.name),
+            latents.entries[example.rejected] if example.rejected else None,
         )
         for example in examples
     ]
@@ -215,6 +220,7 @@ def encode_images(
     *,
     sources: PathLike | Sequence[PathLike] | None = None,  # Folders of an editing model's inputs
     masks: PathLike | None = None,  # A folder of loss masks, white where an image counts
+    rejected: PathLike | None = None,  # A folder with a worse image for each, for `dpo_loss`
     resolution: int | None = None,  # Buckets have about its square as area; by default the model's
     aspect_ratios: Sequence[float] = ASPECT_RATIOS,  # Width over height, one for each bucket
     max_sequence_length: int | None = None,  # Tokens kept of a caption; by default the model's
@@ -225,8 +231,8 @@ def encode_images(
 ) -> ImageDataset:
     """Encode the captioned images in `folder` into `cache`, and return them as a dataset.
 
-    All ranks call it, and share the work; what `cache` already holds is reused. Sources and masks
-    pair up with the images by name. One `ConfigError` lists all bad files before any is encoded.
+    All ranks call it, and share the work; what `cache` already holds is reused. The other folders'
+    files pair up with the images by name. One `ConfigError` lists all bad files before encoding.
     """
     launched_world()
     with together():
@@ -238,6 +244,8 @@ def encode_images(
             folders.sources = [as_folder("sources", path) for path in listed]
         if masks is not None:
             folders.masks = as_folder("masks", masks)
+        if rejected is not None:
+            folders.rejected = as_folder("rejected", rejected)
         cache = as_folder("cache", cache)
     options = {"default_caption": default_caption, "caption_column": caption_column}
     return _encode_folder(encoders, media, folders, cache, skip_bad, encoding=encoding, **options)
@@ -251,6 +259,7 @@ def encode_videos(
     frames: int | Sequence[int] = 81,  # The most frames of a sample, or the only lengths allowed
     fps: float = 16,  # The rate at which frames are picked, whatever the file's own
     masks: PathLike | None = None,  # A folder with an image or a clip for each, white to count
+    rejected: PathLike | None = None,  # A folder with a worse clip for each, for `dpo_loss`
     resolution: int | None = None,  # Buckets have about its square as area; by default the model's
     aspect_ratios: Sequence[float] = ASPECT_RATIOS,  # Width over height, one for each bucket
     max_sequence_length: int | None = None,  # Tokens kept of a caption; by default the model's
@@ -275,6 +284,8 @@ def encode_videos(
         folders = Folders(as_folder("folder", folder), videos=True)
         if masks is not None:
             folders.masks = as_folder("masks", masks)
+        if rejected is not None:
+            folders.rejected = as_folder("rejected", rejected)
         cache = as_folder("cache", cache)
     options = {"default_caption": default_caption, "caption_column": caption_column}
     return _encode_folder(encoders, media, folders, cache, skip_bad, encoding=encoding, **options)

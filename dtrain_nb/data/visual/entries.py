@@ -139,10 +139,15 @@ def check_mask(media: Media, path: str, mask: FileInfo, target: FileInfo, shape:
         decode_mask(read_image(path))
     elif mask.frames < shape.frames:
         raise ConfigError(f"has {mask.frames} frames, but its target has {shape.frames}")
+    _require_same_proportions(mask, target)
+
+
+def _require_same_proportions(file: FileInfo, target: FileInfo) -> None:
+    """Raise unless a bucket crops both alike."""
     width, height = target.width, target.height
-    # A mask that was scaled down may be off by a pixel.
-    if abs(mask.width * height - mask.height * width) > max(width, height):
-        raise ConfigError(f"is {mask.width}×{mask.height}, but its target is {width}×{height}")
+    # A file that was scaled down may be off by a pixel.
+    if abs(file.width * height - file.height * width) > max(width, height):
+        raise ConfigError(f"is {file.width}×{file.height}, but its target is {width}×{height}")
 
 
 def loss_mask(media: Media, path: str, shape: Shape, scale: int, frame_step: int) -> torch.Tensor:
@@ -242,12 +247,15 @@ class LatentEntries:
         return self.framings.get(path, self.media)
 
     def check(self, targets: Sequence[str], examples: Sequence[Example], index: FileIndex) -> None:
-        """Find the entry and the shape of each target and source, or its problem."""
+        """Find the entry and the shape of each file to encode, or its problem."""
         target_of = {path: example.target for example in examples for path in example.sources}
-        self.files.check([*targets, *target_of], index)
+        chosen_of = {example.rejected: example.target for example in examples if example.rejected}
+        self.files.check([*targets, *chosen_of, *target_of], index)
         for path in self.files.infos:  # targets first, since a source's shape needs its target's
             try:
                 self.shapes[path] = self._shape(path, target_of.get(path))
+                if chosen_of.get(path) in self.shapes:
+                    self._check_rejected(path, chosen_of[path])
             except ConfigError as error:
                 self.files.problems[path] = Problem(error)
             else:
@@ -279,6 +287,14 @@ class LatentEntries:
         if shape != bucket or crop != largest_crop(info, bucket):
             self.framings[path] = Framing(crop, scaled)
         return shape
+
+    def _check_rejected(self, path: str, chosen: str) -> None:
+        _require_same_proportions(self.files.infos[path], self.files.infos[chosen])
+        mine, theirs = self.shapes[path], self.shapes[chosen]
+        if mine.frames != theirs.frames:
+            raise ConfigError(f"gives {mine.frames} frame(s), but its target {theirs.frames}")
+        if mine != theirs:
+            raise ConfigError("goes into another bucket than its target; give both one size")
 
     def _tiled_entry(self, path: str) -> str:
         return entry_path(self.cache, self.tiled_kind, Path(self.entries[path]).stem)

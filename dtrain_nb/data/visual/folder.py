@@ -15,7 +15,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -276,7 +276,7 @@ def _targets_of(file: str, targets: ImageNames, numbered: bool) -> tuple[list[st
 def pair_files(
     targets: Sequence[str], folder: Path, files: Sequence[str], role: str, problems: list[str]
 ) -> dict[str, list[str]]:
-    """The paths of each target's `files` in `folder`. `role` is "source" or "mask"."""
+    """The paths of each target's `files` in `folder`. `role` is what errors call them."""
     names = ImageNames(targets)
     found: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for file in files:
@@ -310,6 +310,11 @@ class Example(NamedTuple):
     target: str
     sources: Sequence[str]
     mask: str | None
+    rejected: str | None = None
+
+    def pictures(self) -> list[str]:
+        """The files that the VAE encodes."""
+        return [path for path in (self.target, self.rejected, *self.sources) if path]
 
 
 def as_folder(option: str, value: Any) -> Path:
@@ -319,7 +324,7 @@ def as_folder(option: str, value: Any) -> Path:
 # %% ../../../nbs/api/data/visual/folder.ipynb #04399879
 @dataclass
 class Folders:
-    """Where a dataset's files are. With `videos`, targets and masks may be clips.
+    """Where a dataset's files are. With `videos`, all but sources may be clips.
 
     Its `repr` is part of the key of the cache's index.
     """
@@ -328,14 +333,18 @@ class Folders:
     sources: Sequence[Path] = ()
     masks: Path | None = None
     videos: bool = False
+    rejected: Path | None = field(default=None, repr=False)  # so that stored indexes keep their key
+
+    def all(self) -> list[Path]:
+        """The folders that were given."""
+        return [path for path in (self.targets, *self.sources, self.masks, self.rejected) if path]
 
     def _is_target(self, name: str) -> bool:
         return is_image(name) or (self.videos and is_video(name))
 
     def files(self, folder: Path) -> list[str]:
         """The files in and below `folder`, except those of the other folders inside it."""
-        others = [other for other in (self.targets, *self.sources, self.masks) if other]
-        inside = [other.relative_to(folder) for other in others if folder in other.parents]
+        inside = [other.relative_to(folder) for other in self.all() if folder in other.parents]
         prefixes = tuple(f"{other.as_posix()}/" for other in inside)
         return [name for name in list_files(folder) if not name.startswith(prefixes)]
 
@@ -349,6 +358,12 @@ class Folders:
                     f"The {role}s need a folder of their own, not that of the targets."
                 )
         return pair_files(names, folder, files, role, problems)
+
+    def _pair_rejected(self, names: list[str], folder: Path, problems: list[str]) -> Any:
+        if self.all().count(folder) > 1:
+            raise ConfigError(f"The rejected files need a folder of their own. Copy {folder}.")
+        files = [f for f in self.files(folder) if self._is_target(f) and not labelled_role(f)]
+        return pair_files(names, folder, files, "rejected file", problems)
 
     def _target_names(self, files: list[str], problems: list[str]) -> list[str]:
         asked_for = {"mask": self.masks == self.targets, "source": self.targets in self.sources}
@@ -381,7 +396,8 @@ class Folders:
         )
         sources = [self._pair(names, folder, "source", problems) for folder in self.sources]
         masks = [self._pair(names, self.masks, "mask", problems)] if self.masks else []
-        complete = set(captions).intersection(*sources, *masks)
+        rejected = [self._pair_rejected(names, self.rejected, problems)] if self.rejected else []
+        complete = set(captions).intersection(*sources, *masks, *rejected)
         return names, [
             Example(
                 name,
@@ -389,6 +405,7 @@ class Folders:
                 f"{self.targets}/{name}",
                 [path for pairs in sources for path in pairs[name]],
                 masks[0][name][0] if masks else None,
+                rejected[0][name][0] if rejected else None,
             )
             for name in names
             if name in complete

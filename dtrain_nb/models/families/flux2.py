@@ -25,9 +25,11 @@ from dtrain_nb.models.diffusion import (
     is_pipeline,
     pack_images,
     patch_grid,
+    run_decoder,
     sources_of,
     standardized,
     unpack_target,
+    unstandardized,
 )
 from .flux import Flux
 from ..family import Cut, SplitPlan
@@ -99,6 +101,11 @@ class Flux2(DiffusionFamily):
         spread = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
         mean, std = standardized(packed, vae.bn.running_mean, spread)
         return pixel_shuffle(mean, 2), pixel_shuffle(std, 2)
+
+    def decode_pixels(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        spread = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
+        packed = unstandardized(pixel_unshuffle(latents, 2), vae.bn.running_mean, spread)
+        return run_decoder(vae, pixel_shuffle(packed, 2))
 
     def caption_options(self, pipeline: Any) -> dict[str, Any]:
         layers = call_default(pipeline, "text_encoder_out_layers")

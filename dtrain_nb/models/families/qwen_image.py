@@ -25,9 +25,11 @@ from dtrain_nb.models.diffusion import (
     count_tokens,
     is_pipeline,
     pack_images,
+    run_decoder,
     sources_of,
     standardized,
     unpack_target,
+    unstandardized,
 )
 from ..family import Cut, Modulation, SplitPlan
 from ..wrappers import config_of, unwrap
@@ -151,6 +153,10 @@ class QwenImage(DiffusionFamily):
         posterior = vae.encode(pixels[:, :, None]).latent_dist  # a video of one frame
         mean, std = standardized(posterior, vae.config.latents_mean, vae.config.latents_std)
         return mean[:, :, 0], std[:, :, 0]
+
+    def decode_pixels(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        latents = unstandardized(latents, vae.config.latents_mean, vae.config.latents_std)
+        return run_decoder(vae, latents[:, :, None])[:, :, 0]
 
     def captions_see_sources(self, pipeline: Any) -> bool:
         return is_pipeline(pipeline, _EDIT, _EDIT_PLUS)

@@ -23,7 +23,9 @@ from dtrain_nb.models.diffusion import (
     Tensors,
     call_default,
     is_pipeline,
+    run_decoder,
     standardized,
+    unstandardized,
 )
 from ..family import Cut, SplitPlan
 from ..wrappers import config_of, unwrap
@@ -246,6 +248,10 @@ class Wan(DiffusionFamily):
             pixels = pixels[:, :, None]  # an image is a video of one frame
         posterior = vae.encode(pixels).latent_dist
         return standardized(posterior, vae.config.latents_mean, vae.config.latents_std)
+
+    def decode_pixels(self, vae: Any, latents: torch.Tensor) -> torch.Tensor:
+        config = vae.config
+        return run_decoder(vae, unstandardized(latents, config.latents_mean, config.latents_std))
 
     def condition_components(self, pipeline: Any) -> list[str] | None:
         if not is_pipeline(pipeline, "WanImageToVideoPipeline"):
