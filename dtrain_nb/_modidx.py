@@ -8121,6 +8121,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'dtrain_nb/training/step.py'),
                                          'dtrain_nb.training.step._gradient_factor': ( 'api/training/step.html#_gradient_factor',
                                                                                        'dtrain_nb/training/step.py'),
+                                         'dtrain_nb.training.step._warn_if_no_gradient': ( 'api/training/step.html#_warn_if_no_gradient',
+                                                                                           'dtrain_nb/training/step.py'),
                                          'dtrain_nb.training.step.device_peak': ( 'api/training/step.html#device_peak',
                                                                                   'dtrain_nb/training/step.py'),
                                          'dtrain_nb.training.step.peak_of': ( 'api/training/step.html#peak_of',

@@ -187,6 +187,16 @@ def _finish_backward(model: Model) -> None:
     wait_for_copies()  # the last step's save may still be reading the weights
 
 
+def _warn_if_no_gradient(update: Update) -> None:
+    if all(parameter.grad is None for parameter in parameters_of(update.optimizers)):
+        warnings.warn(
+            "A step gave none of the optimizer's parameters a gradient, so it trained nothing. If "
+            "the loss calls set_adapter, end with the adapter that trains: the others are frozen "
+            "during backward.",
+            stacklevel=1,
+        )
+
+
 def _gradient_factor(summed: Mapping[str, float], scale: float) -> float:
     """What turns the accumulated gradients into those of the step's mean loss."""
     if summed["estimate"]:
@@ -275,6 +285,8 @@ class Stepper:
         state, update = self.state, self.update
         require_count(sums, summed)
         _finish_backward(self.model)
+        if summed["count"] and not summed["squared_norm"]:
+            _warn_if_no_gradient(update)
         loss = norm = factor = math.nan
         if summed["count"]:
             loss = summed["total"] / summed["count"]

@@ -38,10 +38,10 @@ def test_predict_warns_only_of_a_level_that_is_rounded(name):
     assert torch.equal(snap(levels), levels)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*rounds noise_level")
-        dt.predict(model, batch["latents"], 0.7, batch)
+        dt.predict(model, batch["latents"], 0.701, batch)
         dt.predict(model.bfloat16(), batch["latents"], snap(torch.tensor([0.7, 0.3])), batch)
     with pytest.warns(UserWarning, match="rounds noise_level"):
-        dt.predict(model, batch["latents"], 0.7, batch)
+        dt.predict(model, batch["latents"], 0.701, batch)
 
 
 def test_predict_on_a_quantized_split_model_with_an_adapter(pools):
@@ -49,6 +49,7 @@ def test_predict_on_a_quantized_split_model_with_an_adapter(pools):
         batch, results = tiny.batch("qwen_image"), []
         for split in False, True:
             model = tiny.build("qwen_image")
+            torch.manual_seed(0)
             model.add_adapter(LoraConfig(target_modules=["to_q"], init_lora_weights=False))
             config = dt.FSDPConfig(mixed_precision_dtype=None, quantize="int8")
             model = dt.fsdp_wrapper(model, config)

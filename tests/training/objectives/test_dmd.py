@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -24,11 +25,11 @@ def adapter_weights(model):
     return {name: p for name, p in model.named_parameters() if "lora_" in name}
 
 
-def train(folder, steps, recompute="none", accumulation=2):
+def train(folder, steps, recompute="none", loss=LOSS):
     """The adapters' weights after each step, and the step's gradients."""
     config = FSDPConfig(mixed_precision_dtype=None, recompute=recompute)
     model = fsdp_wrapper(tiny.build("qwen_image").requires_grad_(False), config)
-    data = make_loader(tiny.samples("qwen_image", 12), SAMPLES, grad_accumulation=accumulation)
+    data = make_loader(tiny.samples("qwen_image", 12), SAMPLES, grad_accumulation=2)
     page = {"model": model, "data": data, "folder": folder}
     exec(ADAPTERS, page)
     # New adapters change nothing, so the three models couldn't be told apart.
@@ -36,7 +37,7 @@ def train(folder, steps, recompute="none", accumulation=2):
     for weight in adapter_weights(model).values():
         values = 0.3 * torch.randn(weight.shape, generator=generator)
         local_part(weight).copy_(local_part(shard_like(values, weight)))
-    exec(LOSS, page)
+    exec(loss, page)
     seen = {}
 
     def record(trainer):
@@ -92,6 +93,18 @@ def test_each_step_gives_one_adapter_the_papers_gradient(pools, tmp_path, ranks,
         assert_close(gradients, expected_gradients(before, step), rtol=1e-4, atol=1e-6)
         changed = {name for name in after if not torch.equal(after[name], before[name])}
         assert changed and changed == gradients.keys()
+
+
+def test_a_loss_that_ends_with_the_wrong_adapter_gets_a_warning(pools, tmp_path):
+    forgetful = "".join(LOSS.rsplit('    model.set_adapter("generator")\n', 1))
+
+    def run():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            train(tmp_path, 6, loss=forgetful)
+        return sum("trained nothing" in str(warning.message) for warning in caught)
+
+    assert pools(2).call(run) == [1, 1]
 
 
 def test_it_resumes_on_other_ranks_before_and_after_the_generators_first_step(pools, tmp_path):
