@@ -24,6 +24,7 @@ _HOMES = {
     "check_parity": "training.parity",
     "contain_invalid_grad": "training.update",
     "ddpm_loss": "training.objectives.diffusion",
+    "decode_latents": "data.visual.decoding",
     "distillation_loss": "training.objectives.distillation",
     "dpo_loss": "training.objectives.preferences",
     "encode_images": "data.visual.encoding",
@@ -46,6 +47,7 @@ _HOMES = {
     "make_loader": "data.loader",
     "make_rollouts": "training.rollouts.loader",
     "plan_memory": "sharding.planner.planner",
+    "predict": "training.objectives.diffusion",
     "sample_rand": "data.sampler",
     "sample_randn": "data.sampler",
     "token_logprobs": "training.objectives.logprobs",
@@ -69,6 +71,7 @@ __all__ = [
     "check_parity",
     "contain_invalid_grad",
     "ddpm_loss",
+    "decode_latents",
     "distillation_loss",
     "dpo_loss",
     "encode_images",
@@ -91,6 +94,7 @@ __all__ = [
     "make_loader",
     "make_rollouts",
     "plan_memory",
+    "predict",
     "sample_rand",
     "sample_randn",
     "token_logprobs",
@@ -103,6 +107,7 @@ if TYPE_CHECKING:
     from .data.loader import make_loader
     from .data.sampler import sample_rand, sample_randn
     from .data.text.encoding import encode_text
+    from .data.visual.decoding import decode_latents
     from .data.visual.encoding import encode_images, encode_videos
     from .metrics.logger import log, log_to
     from .models.adapters import adapters_off
@@ -118,7 +123,7 @@ if TYPE_CHECKING:
     from .sharding.wrapping.wrapper import fsdp_wrapper
     from .training.accumulation import global_mean
     from .training.ema import EMA
-    from .training.objectives.diffusion import ddpm_loss, flow_matching_loss
+    from .training.objectives.diffusion import ddpm_loss, flow_matching_loss, predict
     from .training.objectives.language import causal_lm_loss
     from .training.objectives.distillation import distillation_loss
     from .training.objectives.preferences import dpo_loss
