@@ -20,7 +20,7 @@ from dtrain_nb import (
     make_loader,
 )
 from dtrain_nb.metrics.values import Video
-from dtrain_nb.training.samples import _parts
+from dtrain_nb.training.samples import pipeline_parts
 from tests import tiny, tiny_pipelines
 from tests.sharding.test_gathering import collectives
 
@@ -183,7 +183,7 @@ def test_the_model_is_gathered_once_however_many_steps_a_sample_takes(pools):
 
 
 def test_all_ranks_gather_two_experts_in_one_order():
-    names = list(_parts(tiny_pipelines.build("wan22")))
+    names = list(pipeline_parts(tiny_pipelines.build("wan22")))
     assert names == sorted(names)  # a set's order differs between processes
 
 
