@@ -6,7 +6,7 @@
 __all__ = ['Tensors', 'Captions', 'SOURCE_KEYS', 'call_default', 'is_pipeline', 'settings_read_by', 'scheduler_settings',
            'standardized', 'unstandardized', 'run_decoder', 'count_tokens', 'count_chat_tokens', 'PipelineFamily',
            'sources_of', 'DiffusionFamily', 'check_latents', 'pack_patches', 'unpack_patches', 'pack_images',
-           'unpack_target', 'patch_grid']
+           'unpack_images', 'unpack_target', 'patch_grid']
 
 # %% ../../nbs/api/models/diffusion.ipynb #6706181f
 import inspect
@@ -259,6 +259,16 @@ class DiffusionFamily(PipelineFamily):
         """
         raise NotImplementedError
 
+    def read_call(self, model: nn.Module, call: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The "latents" and `condition_keys` in the arguments that a pipeline gives `model`."""
+        return {"latents": call["hidden_states"]}
+
+    def guided(
+        self, positive: torch.Tensor, negative: torch.Tensor, scale: torch.Tensor
+    ) -> torch.Tensor:
+        """Classifier-free guidance of two predictions, as the family's pipelines apply it."""
+        return negative + scale * (positive - negative)
+
     def denoised_part(self, model: nn.Module, errors: torch.Tensor, batch: Tensors) -> torch.Tensor:
         """`errors`, laid out like the latents, without the part that the model was given clean."""
         return errors
@@ -312,6 +322,13 @@ def pack_images(images: list[torch.Tensor]) -> torch.Tensor:
             f"channels of 'latents'. The shapes are {[tuple(x.shape) for x in images]}."
         )
     return torch.cat([pack_patches(image) for image in images], dim=1)
+
+
+def unpack_images(tokens: torch.Tensor, grids: list[Any]) -> dict[str, torch.Tensor]:
+    """Undo `pack_images`, with a batch's keys. `grids` has each image's rows and columns."""
+    pieces = tokens.split([rows * columns for rows, columns in grids], dim=1)
+    found = zip(("latents", *SOURCE_KEYS), pieces, grids, strict=False)
+    return {key: unpack_patches(x, 2 * rows, 2 * columns) for key, x, (rows, columns) in found}
 
 
 def unpack_target(tokens: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

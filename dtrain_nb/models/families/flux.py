@@ -6,6 +6,7 @@
 __all__ = ['Flux']
 
 # %% ../../../nbs/api/models/families/flux.ipynb #f989c3d2
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +22,7 @@ from dtrain_nb.models.diffusion import (
     pack_images,
     patch_grid,
     sources_of,
+    unpack_images,
     unpack_target,
 )
 from ..family import Cut, SplitPlan
@@ -79,6 +81,11 @@ class Flux(DiffusionFamily):
             txt_ids=torch.zeros(text.shape[1], 3, device=latents.device),
         ).sample
         return unpack_target(tokens, latents)
+
+    def read_call(self, model: nn.Module, call: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        ids = call["img_ids"].flatten(0, -2).long()  # of one sample: image, row, column
+        last = [ids[ids[:, 0] == image][-1] for image in ids[:, 0].unique()]
+        return unpack_images(call["hidden_states"], [(at[1:3] + 1).tolist() for at in last])
 
     def comfyui_name(self, layer: str) -> str | None:
         return f"transformer.{layer}"

@@ -7,6 +7,7 @@ __all__ = ['Flux2']
 
 # %% ../../../nbs/api/models/families/flux2.ipynb #ca178b7e
 import math
+from collections.abc import Mapping
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -80,6 +81,9 @@ class Flux2(DiffusionFamily):
             txt_ids=pad(words[:, None], (3, 0))[None],  # (0, 0, 0, position)
         ).sample
         return unpack_target(tokens, latents)
+
+    def read_call(self, model: nn.Module, call: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return Flux().read_call(model, call)
 
     def comfyui_name(self, layer: str) -> str | None:
         # ComfyUI's table of diffusers' names lacks the time embedders and the modulation.

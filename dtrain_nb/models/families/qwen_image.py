@@ -7,7 +7,7 @@ __all__ = ['QwenImage', 'rotate_pairs', 'use_real_qwen_rotary', 'mask_each_query
 
 # %% ../../../nbs/api/models/families/qwen_image.ipynb #adb8ed8f
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -25,9 +25,11 @@ from dtrain_nb.models.diffusion import (
     count_tokens,
     is_pipeline,
     pack_images,
+    pack_patches,
     run_decoder,
     sources_of,
     standardized,
+    unpack_images,
     unpack_target,
     unstandardized,
 )
@@ -129,6 +131,17 @@ class QwenImage(DiffusionFamily):
             img_shapes=[[(1, x.shape[2] // 2, x.shape[3] // 2) for x in images]] * len(latents),
         ).sample
         return unpack_target(tokens, latents)
+
+    def read_call(self, model: nn.Module, call: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return unpack_images(call["hidden_states"], [shape[1:] for shape in call["img_shapes"][0]])
+
+    def guided(
+        self, positive: torch.Tensor, negative: torch.Tensor, scale: torch.Tensor
+    ) -> torch.Tensor:
+        tokens = pack_patches(super().guided(positive, negative, scale))
+        # Each token keeps the norm of the positive prediction.
+        ratio = pack_patches(positive).norm(dim=2, keepdim=True) / tokens.norm(dim=2, keepdim=True)
+        return unpack_target(tokens * ratio, positive)
 
     def comfyui_name(self, layer: str) -> str | None:
         return f"transformer.{layer}"

@@ -227,6 +227,18 @@ class Wan(DiffusionFamily):
             return errors[:, :, 1:]  # the 5B model was given its first frame clean
         return errors
 
+    def read_call(self, model: nn.Module, call: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        states, timestep = call["hidden_states"], call["timestep"]
+        channels = config_of(model).out_channels
+        found = {"latents": states[:, :channels]}
+        if states.shape[1] > channels:
+            found["first_frame_latents"] = states[:, -channels:]
+        elif timestep.ndim == 2 and timestep[0, 0] == 0:
+            found["first_frame_latents"] = states[:, :, :1]
+        if call.get("encoder_hidden_states_image") is not None:
+            found["image_embeds"] = call["encoder_hidden_states_image"]
+        return found
+
     def comfyui_name(self, layer: str) -> str | None:
         return _original_name(layer)
 

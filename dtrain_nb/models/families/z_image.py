@@ -80,6 +80,14 @@ class ZImage(DiffusionFamily):
         outputs = model(x=images, t=1 - time, cap_feats=_captions(conditions)).sample
         return -torch.stack(outputs)[:, :, 0]
 
+    def read_call(self, model: nn.Module, call: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return {"latents": torch.stack(call["hidden_states"])[:, :, 0]}
+
+    def guided(
+        self, positive: torch.Tensor, negative: torch.Tensor, scale: torch.Tensor
+    ) -> torch.Tensor:
+        return super().guided(positive, negative, scale + 1)  # here a scale of 0 is no guidance
+
     def comfyui_name(self, layer: str) -> str | None:
         return f"transformer.{layer}"
 

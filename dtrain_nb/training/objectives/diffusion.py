@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Batch', 'diffusion_family', 'require_keys', 'clean_latents', 'text_conditions', 'seeds_of', 'per_sample', 'weighted',
-           'predict', 'flow_matching_loss', 'ddpm_loss', 'pair_errors']
+           'call_model', 'predict', 'flow_matching_loss', 'ddpm_loss', 'pair_errors']
 
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #5e677e45
 import warnings
@@ -206,7 +206,7 @@ def _input_dtype(family: DiffusionFamily, model: nn.Module) -> torch.dtype:
     return next(w.dtype for w in weights if w.is_floating_point() and w.dtype.itemsize > 1)
 
 
-def _call_model(
+def call_model(
     family: DiffusionFamily,
     model: nn.Module,
     noisy: torch.Tensor,
@@ -311,7 +311,7 @@ def predict(
         _warn_if_rounded(family, model, levels)
         conditions["guidance"] = torch.full_like(levels, guidance)
     latents = latents.to(sum_dtype(latents.dtype))
-    output = _call_model(family, model, latents, levels, conditions, batch)
+    output = call_model(family, model, latents, levels, conditions, batch)
     return _split_output(family, output, latents)[0]
 
 # %% ../../../nbs/api/training/objectives/diffusion.ipynb #8a4ef76a
@@ -388,7 +388,7 @@ def flow_matching_loss(
     # noisy = (1 - sigma) * clean + sigma * noise, whose derivative by sigma is the velocity.
     velocity = sample_randn(batch, clean) - clean
     noisy = clean + per_sample(sigma, clean) * velocity
-    output = _call_model(family, model, noisy, sigma, conditions, batch)
+    output = call_model(family, model, noisy, sigma, conditions, batch)
     errors = _squared_errors(_split_output(family, output, clean)[0], velocity, batch)
     return _reduced(family.denoised_part(model, errors, batch), reduction)
 
@@ -424,7 +424,7 @@ def ddpm_loss(
     row = DDPMCoefficients(*(per_sample(column, clean) for column in table[:, step]))
     noise = sample_randn(batch, clean)
     noisy = row.signal * clean + row.noise * noise
-    output = _call_model(family, model, noisy, step, conditions, batch)
+    output = call_model(family, model, noisy, step, conditions, batch)
     prediction, variance = _split_output(family, output, clean)
 
     # `to_clean` turns an error in the prediction into an error in the clean sample.
