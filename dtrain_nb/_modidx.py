@@ -7937,8 +7937,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'dtrain_nb/training/rollouts/flow.py'),
                                                   'dtrain_nb.training.rollouts.flow.FlowPolicy.__init__': ( 'api/training/rollouts/flow.html#flowpolicy.__init__',
                                                                                                             'dtrain_nb/training/rollouts/flow.py'),
-                                                  'dtrain_nb.training.rollouts.flow.FlowPolicy._decode': ( 'api/training/rollouts/flow.html#flowpolicy._decode',
-                                                                                                           'dtrain_nb/training/rollouts/flow.py'),
                                                   'dtrain_nb.training.rollouts.flow.FlowPolicy._denoise': ( 'api/training/rollouts/flow.html#flowpolicy._denoise',
                                                                                                             'dtrain_nb/training/rollouts/flow.py'),
                                                   'dtrain_nb.training.rollouts.flow.FlowPolicy._setup': ( 'api/training/rollouts/flow.html#flowpolicy._setup',

@@ -50,6 +50,8 @@ def test_without_noise_the_samples_are_the_stock_pipelines(name):
     pipeline, options = tiny_pipelines.build(name), options_of(name) | STEPS
     if name == "wan22":
         options["guidance_scale_2"] = 2.0
+    if name == "wan_i2v":
+        options["max_sequence_length"] = 512
     if name in ("qwen_edit", "flux2"):  # the size follows the source's
         del options["height"], options["width"]
     model = pipeline.transformer
@@ -125,13 +127,14 @@ def test_an_expert_trains_on_its_own_steps_at_unipcs_levels(place):
 
 def sharded_ratios(name, split, **config):
     pipeline, rank = tiny_pipelines.build(name), torch.distributed.get_rank()
-    lora = LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False, lora_dropout=0.0)
+    lora = LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False)
     pipeline.transformer.add_adapter(lora)
     model = fsdp_wrapper(pipeline.transformer, FSDPConfig(**config))
     if split:
         SequenceParallel("ulysses_attn").apply(model)
     prompts = [*PROMPTS, {"prompt": "a wide fox", "width": 48}]
-    policy = FlowPolicy(model, pipeline, prompts, options_of(name) | STEPS)
+    options = options_of(name) | STEPS | {"max_sequence_length": 300}  # so that some are padded
+    policy = FlowPolicy(model, pipeline, prompts, options)
     (rollouts,) = policy.sample([DRAWS if split or rank == 0 else [Draw(2, 5)]])
     return len(assert_ratios_are_one(policy, model, rollouts))
 

@@ -239,7 +239,7 @@ class FlowPolicy:
                 records = [starts[draw.prompt] for draw in part]
                 latents, records = self._denoise(part, setups[part[0].prompt], records)
                 with together():  # one rank may run out of memory
-                    samples = self._decode(latents)
+                    samples = decode_latents(self.pipeline, latents)
                 rollouts.append(list(map(Rollout, part, samples, records)))
         return rollouts
 
@@ -276,14 +276,6 @@ class FlowPolicy:
         if denoised.shape != latents.shape:  # the model was given the first frame clean
             latents = torch.cat([conditions["first_frame_latents"], denoised], dim=2)
         return latents, records
-
-    def _decode(self, latents: Tensor) -> list[Any]:
-        if not latents.isfinite().all():  # which would reach the reward function as black
-            raise ConfigError(
-                "A sample has NaN or infinite latents. If the model runs in float16, use bfloat16 "
-                "or float32. Otherwise lower the learning rate, or noise_level."
-            )
-        return list(decode_latents(self.pipeline, latents))
 
     def batches(self, rollouts: list[Rollout]) -> list[dict[str, Any]]:
         """A batch for each step that trains, so that one step's activations are alive at a time."""
