@@ -1,27 +1,44 @@
-"""The reward tutorial's own functions, under the options that it doesn't run with."""
+"""Flow-GRPO through `make_rollouts`, and in a loop of the user's own."""
 
-from pathlib import Path
-
-import nbformat
 import pytest
 import torch
+from diffusers import QwenImageTransformer2DModel
 
-TUTORIAL = Path(__file__).parents[2] / "nbs/tutorials/reward.ipynb"
+from dtrain_nb import FSDPConfig, fsdp_wrapper
 
 
-def ratios_of_two_rounds(**options):
-    tutorial = {"torch": torch}
-    for cell in nbformat.read(TUTORIAL, as_version=4).cells:
-        if "def build_model" in cell.source or "def update" in cell.source:
-            exec(cell.source, tutorial)
-    model, rounds = tutorial["build_model"](**options), []
+def own_loop(**options):
+    """The ratios of each update, in two rounds of a loop that calls the sharded model itself."""
+    torch.manual_seed(0)
+    shape = {"num_layers": 2, "num_attention_heads": 4, "attention_head_dim": 16}
+    model = QwenImageTransformer2DModel(
+        in_channels=4, out_channels=1, joint_attention_dim=16, axes_dims_rope=(4, 6, 6), **shape
+    )
+    model = fsdp_wrapper(model, FSDPConfig(**{"mixed_precision_dtype": None, **options}))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     torch.manual_seed(torch.distributed.get_rank())
+    prompts, ratios = torch.eye(6, 16)[:, None], []
+
+    def policy(x, t):
+        time, sizes = x.new_full((6,), t), [[(1, 4, 4)]] * 6
+        velocity = model(x, prompts, timestep=time, img_shapes=sizes).sample
+        return torch.distributions.Normal(x - velocity / 2, 0.35)
+
     for _ in range(2):
-        digit, advantage = torch.arange(6), torch.randn(6)
-        _, steps = tutorial["roll_out"](model, torch.randn(6, 16, 4), digit)
-        rounds.append([tutorial["update"](model, optimizer, s, digit, advantage) for s in steps])
-    return rounds
+        x, steps = torch.randn(6, 16, 4), []
+        with torch.no_grad():
+            for t in 1.0, 0.5:
+                step = policy(x, t)
+                chosen = step.sample()
+                steps.append((x, t, chosen, step.log_prob(chosen).sum((1, 2))))
+                x = chosen
+        for x, t, chosen, sampled in steps:
+            ratio = (policy(x, t).log_prob(chosen).sum((1, 2)) - sampled).exp()
+            (ratio * torch.randn(6)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            ratios.append(ratio.detach())
+    return ratios
 
 
 @pytest.mark.timeout(900)  # for a cold inductor cache
@@ -33,7 +50,6 @@ def ratios_of_two_rounds(**options):
     ],
     ids=["recomputed", "compiled"],
 )
-def test_the_ratio_is_exactly_one_at_the_first_update(pools, options):
-    for rounds in pools(2).call(ratios_of_two_rounds, **options):
-        for first, second, *_ in rounds:
-            assert (first == 1).all() and (second != 1).all()
+def test_an_own_loops_ratio_is_exactly_one_at_the_first_update(pools, options):
+    for ratios in pools(2).call(own_loop, **options):
+        assert [(ratio == 1).sum() for ratio in ratios] == [6, 0, 6, 0]
