@@ -1,10 +1,150 @@
 """Flow-GRPO through `make_rollouts`, and in a loop of the user's own."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from diffusers import QwenImageTransformer2DModel
+from peft import LoraConfig
 
-from dtrain_nb import FSDPConfig, fsdp_wrapper
+from dtrain_nb import (
+    FSDPConfig,
+    SequenceParallel,
+    Trainer,
+    fsdp_wrapper,
+    grpo_loss,
+    make_rollouts,
+    sample_randn,
+)
+from dtrain_nb.runtime.tensors import whole_tensor
+from tests import tiny_pipelines
+from tests.training.test_flow_policy import FLOWS
+from tests.training.test_samples import options_of
+
+PROMPTS = ["a fox", "an owl", {"prompt": "a wide fox", "width": 48}]
+SAMPLING = {"height": 32, "width": 32, "num_inference_steps": 3, "max_sequence_length": 12}
+GROUP, KL_WEIGHT = 3, 0.5
+
+
+@pytest.fixture(autouse=True)
+def scratch_logs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def brightness(prompts, samples):
+    return [np.mean(sample) for sample in samples]
+
+
+def with_lora(name="sd3"):
+    pipeline = tiny_pipelines.build(name)
+    torch.manual_seed(0)
+    lora = LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False)
+    pipeline.transformer.add_adapter(lora)
+    return pipeline
+
+
+def adapter_of(model):
+    return {k: whole_tensor(p).clone() for k, p in model.named_parameters() if p.requires_grad}
+
+
+def train(steps, folder=None, split=False, **options):
+    """What `steps` of plain gradient descent have subtracted from the adapter."""
+    pipeline = with_lora()
+    model = fsdp_wrapper(pipeline.transformer, FSDPConfig(mixed_precision_dtype=None))
+    if split:
+        SequenceParallel("ulysses_attn").apply(model)
+    options |= {"prompts_per_step": 3, "group_size": GROUP, **SAMPLING}
+    data = make_rollouts(model, PROMPTS, brightness, pipeline=pipeline, **options)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1)
+    loss_fn, start = partial(grpo_loss, kl_weight=KL_WEIGHT), adapter_of(model)
+    saving = {"checkpoint_dir": folder, "save_every": 1} if folder else {}
+    Trainer(model, optimizer, loss_fn, data, **saving).fit(steps)
+    return {name: start[name] - weight for name, weight in adapter_of(model).items()}
+
+
+def assert_alike(found, expected):
+    found, expected = (torch.cat([x.flatten() for x in d.values()]) for d in (found, expected))
+    assert (found - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.fixture(scope="module")
+def papers_gradient():
+    """The first step's gradient, from the stock parts. Only the seeds come from the loader."""
+    pipeline, base = with_lora(), tiny_pipelines.build("sd3").transformer
+    model, options = pipeline.transformer, {"prompts_per_step": 3, "group_size": GROUP}
+    data = make_rollouts(model, PROMPTS, brightness, pipeline=pipeline, **options, **SAMPLING)
+    seeds = {}
+    for batch in data.next_step():
+        seeds.update(zip(batch.indices, batch["sample_seed"].tolist(), strict=True))
+    pipeline.scheduler.set_timesteps(3)
+    sigmas, rewards, logprobs, kls = pipeline.scheduler.sigmas, [], [], []
+    for place, seed in sorted(seeds.items()):
+        row = PROMPTS[int(data.describe(place)[-2])]
+        row = row if isinstance(row, dict) else {"prompt": row, "width": 32}
+        with torch.no_grad():
+            good, bad, *pooled = pipeline.encode_prompt(
+                row["prompt"], None, None, max_sequence_length=12
+            )
+        text = torch.cat([good, bad]), torch.cat(pooled)
+
+        def step(model, x, t, dt, noise, text=text):
+            good, bad = model(torch.cat([x, x]), *text, 1000 * t.expand(2)).sample
+            v = bad + 7 * (good - bad)
+            return x + (v + noise**2 / (2 * t) * (x + (1 - t) * v)) * dt
+
+        randn = partial(sample_randn, {"sample_seed": [seed]})
+        x = randn(torch.empty(1, 4, 16, row["width"] // 2))
+        for i, (t, dt) in enumerate(zip(sigmas, sigmas.diff(), strict=False)):
+            if i == 2:
+                x = step(model, x, t, dt, 0).detach()
+                break
+            noise = 0.7 * (t / (1 - sigmas[1])).sqrt()
+            ours, theirs = (
+                torch.distributions.Normal(step(m, x, t, dt, noise), noise * (-dt).sqrt())
+                for m in (model, base)
+            )
+            x = (ours.mean + ours.stddev * randn(x, stream=f"step {i}")).detach()
+            logprobs.append(ours.log_prob(x).mean())
+            kls.append(torch.distributions.kl_divergence(ours, theirs).mean())
+        vae = pipeline.vae
+        image = vae.decode(x / vae.config.scaling_factor + vae.config.shift_factor).sample
+        rewards += brightness([row], pipeline.image_processor.postprocess(image.detach()))
+    groups = torch.tensor(rewards).view(-1, GROUP)
+    advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
+    gain = (advantages.view(-1, 1) * torch.stack(logprobs).view(-1, 2)).mean()
+    (KL_WEIGHT * torch.stack(kls).mean() - gain).backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize(
+    "ranks, options",
+    [(1, {}), (2, {"grad_accumulation": 2}), (2, {"split": True}), (3, {"grad_accumulation": 2})],
+)
+def test_the_gradient_is_the_papers(pools, papers_gradient, ranks, options):
+    assert_alike(pools(ranks).call(train, 1, **options)[0], papers_gradient)
+
+
+@pytest.mark.parametrize("updates", [1, 2])
+def test_a_run_resumes_on_another_number_of_ranks(pools, tmp_path, updates):
+    whole = pools(1).call(train, 3, updates=updates)[0]
+    pools(2).call(train, 1, tmp_path / "run", updates=updates)
+    assert_alike(pools(3).call(train, 3, tmp_path / "run", updates=updates)[0], whole)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", FLOWS)
+@tiny_pipelines.small_sources()
+def test_every_family_takes_a_step(name):
+    pipeline, options = with_lora(name), options_of(name) | {"prompts_per_step": 1, "group_size": 2}
+    if name == "wan_i2v":
+        options["max_sequence_length"] = 512
+    model, start = pipeline.transformer, adapter_of(pipeline.transformer)
+    data = make_rollouts(model, ["a fox"], brightness, pipeline=pipeline, **options)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1)
+    history = Trainer(model, optimizer, partial(grpo_loss, kl_weight=0.1), data).fit(1)
+    assert history["sampling_gap"][0] == 0 and history["kl"][0] > 0
+    assert any(not weight.equal(start[key]) for key, weight in adapter_of(model).items())
 
 
 def own_loop(**options):
