@@ -220,6 +220,10 @@ class Batch(dict[str, Any]):
     dataset or stream.
     """
 
+    # What the loader has to report, such as rewards. The trainer logs both.
+    metrics: Mapping[str, float] = {}  # means over the samples
+    shown: Mapping[str, Any] = {}  # images and texts of the whole step
+
     def __init__(
         self,
         contents: Any = (),

@@ -21,6 +21,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..attention import language
 from ..attention.parallel import SequenceParallel, sequence_parallel_of
 from ..data.loader import Batch, Loader
 from ..models.causal_lm import IGNORED
@@ -29,7 +30,7 @@ from ..runtime.errors import ConfigError
 from ..runtime.internals.patches import replace
 from ..runtime.internals.torch_state import divisors
 from ..runtime.mesh import current_mesh
-from ..runtime.tensors import on_host, sum_dtype
+from ..runtime.tensors import on_host, sum_dtype, upload
 from ..runtime.world import current_world
 from ..sharding.gradients import accumulation, defer_gradient_sync
 from .modules import Model, evaluating, modules_of
@@ -183,9 +184,10 @@ class CrossEntropyCall:
     targets: Tensor
     weight: Tensor | None
     ignore_index: int
+    divisor: Scalar | None = None  # if that isn't the count: a split model takes all ranks' mean
 
     def count(self) -> Tensor:
-        """What the sum was divided by."""
+        """The number of targets, or the sum of their class weights."""
         counted = self.targets != self.ignore_index
         if self.weight is None:
             return counted.sum()
@@ -217,6 +219,15 @@ def _recording(stock: Callable[..., Tensor], calls: list[CrossEntropyCall]) -> C
     return loss
 
 
+def _recording_split(stock: Callable[..., Tensor], calls: list[CrossEntropyCall]) -> Any:
+    def mean(total: Tensor, labels: Tensor, count: Scalar) -> Tensor:
+        value = stock(total, labels, count)
+        calls.append(CrossEntropyCall(value, labels, None, IGNORED, count))
+        return value
+
+    return mean
+
+
 @contextmanager
 def record_cross_entropy() -> Iterator[list[CrossEntropyCall]]:
     """A list of the means over class labels that are taken while the block runs."""
@@ -224,6 +235,8 @@ def record_cross_entropy() -> Iterator[list[CrossEntropyCall]]:
     with ExitStack() as patches:
         for name in "cross_entropy", "nll_loss":
             patches.enter_context(replace(F, name, _recording(getattr(F, name), calls)))
+        recording = _recording_split(language.split_mean, calls)
+        patches.enter_context(replace(language, "split_mean", recording))
         yield calls
 
 # %% ../../nbs/api/training/accumulation.ipynb #b92a500d
@@ -243,6 +256,9 @@ def _is_text(batch: Mapping[str, Any]) -> bool:
 
 def _token_counts(batch: Mapping[str, Any], calls: list[CrossEntropyCall]) -> list[Tensor]:
     """The numbers that may count a loss's tokens."""
+    divided_by = [torch.as_tensor(call.divisor) for call in calls if call.divisor is not None]
+    if divided_by:
+        return divided_by
     counts = [calls[0].count()] if len(calls) == 1 else []  # several may be one for each row
     labels = batch.get("labels")
     if not _is_text(batch) or not (labels is None or _is_token_rows(labels)):
@@ -263,7 +279,7 @@ def tokens_per_sample(loss: Tensor, calls: list[CrossEntropyCall], batch: Batch)
     candidates = _token_counts(batch, calls)
     if not candidates:
         return None
-    counts = torch.stack([count.to(loss.device, torch.float32) for count in candidates])
+    counts = torch.stack([upload(count.float(), loss.device) for count in candidates])
     found = torch.full_like(counts, torch.nan)
     for divisor in divisors(loss):
         if divisor is None:  # it is hidden, and may be any of them
@@ -274,7 +290,7 @@ def tokens_per_sample(loss: Tensor, calls: list[CrossEntropyCall], batch: Batch)
     # Images of several sizes count alike, so for them only the share of their targets matters.
     unit = batch.samples if _is_text(batch) else calls[0].targets.numel()
     largest: Tensor = reduce(torch.fmax, found)
-    return largest / unit
+    return largest / unit if batch.samples else largest * 0
 
 # %% ../../nbs/api/training/accumulation.ipynb #2b884246
 @dataclass
@@ -312,43 +328,46 @@ def _has_no_label(batch: Batch) -> bool:
 
 def _infer_count(
     loss: Tensor, calls: list[CrossEntropyCall], batch: Batch, sums: StepSums
-) -> Scalar | None:
-    """The count of a loss that came without one. None stands for the batch's samples."""
+) -> tuple[Tensor, Scalar | None]:
+    """The mean and the count of a loss that came without one. None stands for the samples."""
+    mean = as_scalar(loss)
     is_text = _is_text(batch)
     for call in calls:
         uneven = is_text or call.weight is not None or call.ignore_index != IGNORED
         if uneven and call.is_all_of(loss):
             sums.saw_cross_entropy = True
-            return call.count()
+            count = call.count()
+            if call.divisor is not None:
+                mean = mean * call.divisor / count.clamp(min=1)
+            return mean, count
     # Without a label, a loss function may return 0 in place of a mean over no tokens.
     if batch.samples and _has_no_label(batch) and not list(divisors(loss)):
         unlabelled = torch.where(loss.reshape(()) == 0, batch.samples, 0)
         sums.unlabelled = sums.unlabelled + unlabelled
-        return batch.samples - unlabelled
-    if batch.samples and loss.requires_grad:
+        return mean, batch.samples - unlabelled
+    # A split model's loss counts a dummy batch's tokens, so that one makes a step uneven too.
+    is_split = any(call.divisor is not None for call in calls)
+    if (batch.samples or is_split) and loss.requires_grad:
         tokens = tokens_per_sample(loss, calls, batch)
         if tokens is not None:
             sums.tokens.append(tokens)
-    return batch.samples if is_text else None  # the ranks must agree on whether there is a count
+    return mean, batch.samples if is_text else None  # the ranks must agree on having a count
 
 
 def _forward(
-    loss_fn: LossFn, model: Model, batch: Batch, sp: SequenceParallel | None, sums: StepSums
+    loss_fn: LossFn, model: Model, batch: Batch, sums: StepSums
 ) -> tuple[Tensor, Scalar | None, bool]:
     """Run `loss_fn`, and add its result to `sums`.
 
     Returns the summed loss, its count (None for the batch's samples), and whether `loss_fn` gave
     that count.
     """
-    if sp is not None:
-        sp.last_counts = None
     with record_cross_entropy() as calls:
         loss, count, metrics = split_result(loss_fn(model, batch))
     mean = as_scalar(loss)
     gave_count = count is not None
-    split_counts = sp.last_counts if sp else None  # set if loss_fn has called `sp.shard`
-    if not gave_count and split_counts is None:
-        count = _infer_count(loss, calls, batch, sums)
+    if not gave_count:
+        mean, count = _infer_count(loss, calls, batch, sums)
 
     weight = 1.0 if batch.samples else 0.0  # a dummy batch counts for nothing
     if count is not None:
@@ -357,10 +376,6 @@ def _forward(
         count = as_scalar(count).to(mean) * weight
         # The mean of no tokens is NaN in torch's cross entropy, although its gradient is 0.
         total = torch.where(count != 0, mean * count, 0)
-    elif split_counts is not None:
-        own_count, all_counts = split_counts
-        total = mean * (all_counts * weight / current_mesh().size)
-        count = own_count * weight
     else:
         total = mean * batch.samples
 
@@ -368,6 +383,7 @@ def _forward(
     sums.total = sums.total + total.detach()
     sums.count = sums.count + counted
     sums.metrics.add(metrics, counted)
+    sums.metrics.add(batch.metrics, batch.samples)
     return total, count, gave_count
 
 # %% ../../nbs/api/training/accumulation.ipynb #f738e620
@@ -381,13 +397,7 @@ def _micro_batches(model: Model, batches: list[Batch]) -> Generator[Batch, None,
     yield batches[-1]
 
 
-def accumulate(
-    loss_fn: LossFn,
-    model: Model,
-    batches: list[Batch],
-    sp: SequenceParallel | None = None,
-    scale: float = 1.0,
-) -> StepSums:
+def accumulate(loss_fn: LossFn, model: Model, batches: list[Batch], scale: float = 1.0) -> StepSums:
     """Run forward and backward over a step's micro-batches, with the loss times `scale`."""
     sums = StepSums()
     kinds = set()
@@ -397,7 +407,7 @@ def accumulate(
             stack.enter_context(accumulation(module))
         micro_batches = stack.enter_context(closing(_micro_batches(model, batches)))
         for index, batch in enumerate(micro_batches):
-            total, count, gave_count = _forward(loss_fn, model, batch, sp, sums)
+            total, count, gave_count = _forward(loss_fn, model, batch, sums)
             if index == 0 and count is not None:
                 counted = sum_over_ranks(count, dtype=total.dtype)[0].to(total.device)
                 sums.estimate = torch.where(counted > 0, counted, ranks) * len(batches)
@@ -458,7 +468,7 @@ class Evaluation(NamedTuple):
 
 def evaluate(model: Model, loss_fn: LossFn, data: Loader) -> Evaluation:
     """Evaluate over the first epoch of `data`. A collective."""
-    sp = shared_sequence_parallel(model, data)
+    shared_sequence_parallel(model, data)
     position = data.position
     sums = StepSums()
     totals, positions = [], []  # of each micro-batch
@@ -466,7 +476,7 @@ def evaluate(model: Model, loss_fn: LossFn, data: Loader) -> Evaluation:
         data.seek(0)
         with evaluating(model):
             for index, batches in enumerate(data):
-                totals += [_forward(loss_fn, model, batch, sp, sums)[0] for batch in batches]
+                totals += [_forward(loss_fn, model, batch, sums)[0] for batch in batches]
                 positions += [index] * len(batches)
     finally:
         data.seek(position)

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from ..attention.parallel import SequenceParallel
 from ..checkpoint.storage.files import some
 from ..data.loader import Batch, Loader
 from ..runtime.collectives import gather_objects, say
@@ -22,7 +21,7 @@ from ..runtime.internals.torch_state import tensors_in
 from ..runtime.rng import preserve_rng_state, set_rng_state
 from ..runtime.tensors import local_part
 from ..runtime.world import current_world
-from .accumulation import LossFn, accumulate, evaluate, shared_sequence_parallel
+from .accumulation import LossFn, accumulate, evaluate
 from .modules import BufferBackup, Model, evaluating, named_modules
 from .run_state import RunState
 
@@ -130,9 +129,7 @@ def _traced(model: Model, tracer: Tracer) -> Iterator[None]:
         yield
 
 
-def _replay(
-    loss_fn: LossFn, model: Model, batch: Batch, sp: SequenceParallel | None, scale: float
-) -> Fault | None:
+def _replay(loss_fn: LossFn, model: Model, batch: Batch, scale: float) -> Fault | None:
     tracer = Tracer(batch.samples)
     for key, value in batch.items():
         tracer.check("input", f"batch[{key!r}]", value)
@@ -146,7 +143,7 @@ def _replay(
 
     with _traced(model, tracer):
         if torch.is_grad_enabled():
-            accumulate(traced_loss, model, [batch], sp, scale)
+            accumulate(traced_loss, model, [batch], scale)
         else:
             traced_loss(model, batch)
     fault = tracer.first_fault()
@@ -166,14 +163,13 @@ def diagnose(
 
     Where gradients are off, only the forward pass is replayed.
     """
-    sp = shared_sequence_parallel(model, data)
     world = current_world()
     mine = []
     with preserve_rng_state(world.device):
         if rng is not None:
             set_rng_state(rng, world.device)
         for index, batch in enumerate(data.next_step()):
-            fault = _replay(loss_fn, model, batch, sp, scale)
+            fault = _replay(loss_fn, model, batch, scale)
             if fault and batch.samples:
                 samples = some([data.describe(batch.indices[row]) for row in fault.rows])
                 mine.append((index, fault.order, samples, fault.what, world.rank))

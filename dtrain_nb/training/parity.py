@@ -218,7 +218,7 @@ def check_parity(
         mesh = sp.mesh
     model = fsdp_wrapper(model, config)
     with without_tf32():
-        sums = accumulate(loss_fn, model, [_rank_batch(batch, rows, mesh)], sp)
+        sums = accumulate(loss_fn, model, [_rank_batch(batch, rows, mesh)])
     total, count = sum_over_ranks(sums.total, sums.count, dtype=sums.total.dtype).tolist()
     factor = 1.0 if sums.estimate is None else sums.estimate.item() / count
     floor, default_tolerance = _limits(config)

@@ -128,7 +128,8 @@ def _count_work(
     if sp is not None and sp.mesh.sequence_rank > 0:
         batches = []
     return {
-        "samples": sum(batch.samples for batch in batches),
+        # A sample of a flow model's rollout comes once for each of its denoising steps.
+        "samples": len({index for batch in batches for index in batch.indices[: batch.samples]}),
         "tokens": sum(_count_tokens(model, batch) for batch in batches if batch.samples),
     }
 
@@ -234,7 +235,12 @@ class Stepper:
         rng = rng_state(self.device)
         backups = [BufferBackup(module) for module in self.with_buffers if module.training]
         try:
-            sums, terms = self._forward_backward(loss_fn, data, sp, scale)
+            self.update.zero_grad()
+            data.seek(state.position)
+            batches = data.next_step()
+            sums, terms = self._forward_backward(loss_fn, batches, sp, scale)
+            shown = batches[0].shown
+            del batches  # the update may need their memory
             with events.uninterrupted():
                 requests, totals = sync_requests(
                     self.inbox, *terms.values(), dtype=sums.total.dtype
@@ -254,7 +260,7 @@ class Stepper:
         rates = throughput(summed, time.perf_counter() - started)
         if state.loss_scale:
             rates["loss_scale"] = scale
-        logger.log(step, **metrics, **rates, total_steps=self.total_steps)
+        logger.log(step, **metrics, **rates, **shown, total_steps=self.total_steps)
 
         result = StepResult(requests, counted=bool(summed["count"]))
         if state.skipped_in_a_row:
@@ -267,14 +273,11 @@ class Stepper:
         return result
 
     def _forward_backward(
-        self, loss_fn: LossFn, data: Loader, sp: SequenceParallel | None, scale: float
+        self, loss_fn: LossFn, batches: list[Batch], sp: SequenceParallel | None, scale: float
     ) -> tuple[StepSums, dict[str, Scalar]]:
-        self.update.zero_grad()
-        data.seek(self.state.position)
-        batches = data.next_step()
         terms = _count_work(self.model, batches, sp)
         with self.meter.watching(batches):
-            sums = accumulate(loss_fn, self.model, batches, sp, scale)
+            sums = accumulate(loss_fn, self.model, batches, scale)
         terms["peak_seconds"] = self.meter.peak_seconds
         terms["squared_norm"] = local_squared_norm(parameters_of(self.update.optimizers))
         return sums, terms | sums.terms(self.state.metrics)

@@ -429,6 +429,8 @@ class Trainer(_TrainerOptions):
     def _settings(self) -> dict[str, Any]:
         """What trackers get, and what is marked on the curves when it changes."""
         own = {name: getattr(self, name) for name in ("ema_decay", "max_grad_norm", "loss_fn")}
+        if hasattr(self.data, "reward_fn"):
+            own["reward_fn"] = self.data.reward_fn
         return saving.run_settings({**self._update.entries(), "data": self.data}, live=True) | own
 
     def _shared_options(self) -> dict[str, Any]:

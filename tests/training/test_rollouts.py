@@ -49,7 +49,9 @@ def rollouts(model, reward_fn=letters, **options):
 
 
 def documents_in(batch):
-    for ids, labels, mask in zip(*map(batch.get, ("input_ids", "labels", "attention_mask")), strict=True):
+    for ids, labels, mask in zip(
+        *map(batch.get, ("input_ids", "labels", "attention_mask")), strict=True
+    ):
         yield ids[(labels < 0) & (mask == 1)], labels[labels >= 0]
 
 

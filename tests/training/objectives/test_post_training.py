@@ -37,7 +37,9 @@ def row(documents):
 
 
 def pair_row(documents):
-    sides = [torch.full((len(p) + len(a),), s) for (p, a), s in zip(documents, (1, -1), strict=True)]
+    sides = [
+        torch.full((len(p) + len(a),), s) for (p, a), s in zip(documents, (1, -1), strict=True)
+    ]
     return row(documents) | {"preference": torch.cat(sides)}
 
 
@@ -202,7 +204,9 @@ def test_a_custom_loss_is_a_mean_over_samples_whatever_it_gave_to_sp_shard(pools
 
     def run(loss_fn):
         model, sp = split(shard(llama()), 2)
-        data = dt.make_loader(rows, 7, grad_accumulation=3, sequence_parallel=sp, collate_fn=collate)
+        data = dt.make_loader(
+            rows, 7, grad_accumulation=3, sequence_parallel=sp, collate_fn=collate
+        )
         if loss_fn is not scaled:
             return first_step(model, partial(loss_fn, sp), data)
         with refused(r"\(mean, count\)"):
