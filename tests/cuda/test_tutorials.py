@@ -15,7 +15,7 @@ SHORTENED = {
     "quickstart": ("Checkpointer(", {"600, 96": "24, 8"}),
     "own_images": ("export_pretrained(", {"float32, 100": "float32, 4"}),
     "video": ("sampler.sample", {'240, 1e-2, "all': '20, 1e-2, "all', "steps=12": "steps=2"}),
-    "reward": ("between_steps()", {"range(140)": "range(2)", "8, 40": "8, 2"}),
+    "reward": ("export_pretrained(", {"fit(40)": "fit(2)"}),
     "steering": ("trainer.fit(800)", {" --background": "", "fit(800)": "fit(50)"}),
     "ddpm": (
         "trainer.fit(1)",

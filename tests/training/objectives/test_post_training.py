@@ -76,7 +76,7 @@ def first_step(model, loss_fn, data):
     optimizer = torch.optim.SGD(trainable, 0.0)
     optimizer.register_step_pre_hook(lambda *_: found.append(gradients(model)))
     history = dt.Trainer(model, optimizer, loss_fn, data).fit(1)
-    return {name: values[0] for name, values in history.items()}, found[0]
+    return {name: values[0] for name, values in history.items() if values}, found[0]
 
 
 def assert_step(found, plain, loss):
