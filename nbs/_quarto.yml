@@ -30,6 +30,7 @@ website:
           - tutorials/chat.ipynb
           - tutorials/long_context.ipynb
           - tutorials/ddpm.ipynb
+          - tutorials/dpo.ipynb
           - tutorials/reward.ipynb
           - tutorials/plan_memory.ipynb
       - section: First steps
@@ -52,12 +53,15 @@ website:
         contents:
           - guide/images.ipynb
           - guide/objectives.ipynb
-          - guide/dmd.ipynb
           - guide/families.ipynb
       - section: Language
         contents:
           - guide/text.ipynb
           - guide/language_loss.ipynb
+      - section: Post-training
+        contents:
+          - guide/post_training.ipynb
+          - guide/dmd.ipynb
       - section: Where it runs
         contents:
           - guide/machines.ipynb

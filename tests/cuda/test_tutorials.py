@@ -22,6 +22,7 @@ SHORTENED = {
         {"fit(30)": "fit(2)", "[30] < 0.8 *": "[2] < 2 *", "samples[:8], ": "samples[:2], "},
     ),
     "chat": ("export_pretrained(", {"fit(epochs=2)": "fit(1)"}),
+    "dpo": ("eval_data=eval_data", {"fit(epochs=2)": "fit(1)"}),
     "long_context": ("assert_close(losses", {"else 2048": "else 32"}),
 }
 TRAINED = """

@@ -127,7 +127,7 @@ def test_the_sampler_and_the_loss_agree(build):
     model = build()
     model.resize_token_embeddings(512, mean_resizing=False)
     options = {"tokenizer": make_tokenizer(), "prompts_per_step": 2, "max_new_tokens": 3}
-    data = dt.make_rollouts(model, ["A", "A list is an object"], letters, **options)
+    data = dt.make_rollouts(model, ["<s>A", "<s>A list is"], letters, **options)
     assert dt.grpo_loss(model, data.next_step()[0])["sampling_gap"] < 1e-5
 
 
@@ -166,8 +166,9 @@ def test_a_run_is_the_same_across_a_resume_on_other_ranks(pools, tmp_path, updat
     (wanted,) = pools(1).call(run, 5, None)
     pools(2).call(run, 3, tmp_path)
     torch.testing.assert_close(pools(3).call(run, 5, tmp_path)[2], wanted, rtol=1e-3, atol=1e-4)
-    shown = dt.load_runs(tmp_path)._repr_html_()
-    assert all(word in shown for word in ("reward_size", "best", "worst"))
+    (saved,) = dt.load_runs(tmp_path).values()
+    assert saved.curves["reward_size"]["step"] == [1, 2, 3, 4, 5]
+    assert {"best", "worst"} < {sample["caption"] for sample in saved.samples}
 
 
 def test_a_reward_that_fails_costs_its_sample_on_any_ranks(pools):
