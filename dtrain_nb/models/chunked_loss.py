@@ -66,14 +66,15 @@ def cross_entropy(x: Tensor, targets: Tensor, transform: LogitTransform) -> tupl
     log_p = logits.log_softmax(1)
     picked = log_p.gather(1, targets)
     # Write the softmax straight in the head's dtype, unless a cap's factor is still to come.
-    grad = torch.exp(log_p, out=log_p if transform.cap else torch.empty_like(x))
+    in_place = transform.cap or x.dtype == log_p.dtype
+    grad = torch.exp(log_p, out=log_p if in_place else torch.empty_like(x))
     grad.scatter_(1, targets, picked.expm1().to(grad.dtype))
     transform.chain(grad, logits)
     return -picked[:, 0], grad.to(x.dtype)
 
 # %% ../../nbs/api/models/chunked_loss.ipynb #658990f9
 # Logits in a chunk. An accelerator needs large products to stay busy.
-CHUNK_LOGITS = {"accelerator": 2**27, "cpu": 2**24}
+CHUNK_LOGITS = {"accelerator": 2**27, "cpu": 2**23}
 Forward = Callable[[Tensor], Tensor]
 # From a chunk of the head's output, and its place among the tokens, to what `cross_entropy` gives.
 Criterion = Callable[[Tensor, slice], tuple[Tensor, Tensor]]

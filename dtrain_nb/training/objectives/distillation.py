@@ -7,6 +7,7 @@ __all__ = ['distillation_loss']
 
 # %% ../../../nbs/api/training/objectives/distillation.ipynb #a71676ff
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -24,16 +25,19 @@ from dtrain_nb.models.chunked_loss import (
 from ...models.family import eval_mode
 from ...models.wrappers import prepends_tokens
 from ...runtime.errors import ConfigError
+from ...runtime.tensors import local_part
 from .diffusion import Batch
 from .language import language_model, refuse_pairs
 from .logprobs import check_temperature, through_head
+from .reference import stored_weights
 
 # %% ../../../nbs/api/training/objectives/distillation.ipynb #adacf7ba
 class _Teacher:
     """The teacher's log-probabilities for any chunk of tokens, once `keep` has been its head."""
 
-    def __init__(self, temperature: float) -> None:
+    def __init__(self, teacher: nn.Module, temperature: float) -> None:
         self.temperature = temperature
+        self.lasting = {local_part(weight).data_ptr() for weight in stored_weights(teacher)}
 
     @torch.no_grad()
     def keep(
@@ -49,7 +53,8 @@ class _Teacher:
         width = states.shape[1]
         self.bias = forward(states.new_zeros(1, width))[0]
         if getattr(forward, "__func__", None) is nn.Linear.forward:
-            self.weight = head.get_parameter("weight").to(self.bias.dtype, copy=True)
+            weight = cast(Tensor, head.weight).detach()
+            self.weight = weight.to(self.bias.dtype, copy=weight.data_ptr() not in self.lasting)
         else:
             units = torch.eye(width, dtype=states.dtype, device=states.device)
             self.weight = forward(units).sub_(self.bias).T
@@ -116,7 +121,7 @@ def distillation_loss(
     check_temperature(temperature)
     _check_teacher(model, teacher)
     refuse_pairs(batch)
-    kept = _Teacher(temperature)
+    kept = _Teacher(teacher, temperature)
     with eval_mode([teacher]):
         # It is 0, or NaN if the teacher's logits are no longer what we take them for.
         verdict = through_head(teacher, batch, kept.keep, "distillation_loss").values
