@@ -229,7 +229,8 @@ def _attention(
 
     if shard.copies is not None:
         # Tokens come before heads in memory, so these copy whole rows.
-        rows = (x.transpose(1, 2).index_select(1, shard.copies) for x in (query, key, value))
+        copies = shard.copies.to(query.device)  # FSDP moves a batch that came on the host
+        rows = (x.transpose(1, 2).index_select(1, copies) for x in (query, key, value))
         query, key, value = (x.transpose(1, 2) for x in rows)
     if is_plain:
         out = shard.layout.attention(
@@ -245,7 +246,7 @@ def _attention(
     else:
         out, _ = sdpa(module, query, key, value, mask.dense(query.device))
     if shard.originals is not None:
-        out = out.index_select(1, shard.originals)
+        out = out.index_select(1, shard.originals.to(out.device))
     return out.contiguous(), None
 
 

@@ -247,7 +247,9 @@ class HeadLoss:
         self.totals: list[Tensor] = []  # one for each call of the head
         self._verdicts = _verdicts.setdefault(model, {})
         # A LoRA or a hook on the head may change the logits, so it needs a new verdict.
-        self._case = transform, type(self.head), forward_hook_count(self.head)
+        # Only our own loss is checked with labels, for which a model may add a term of its own.
+        is_loss = at_head is summed_loss
+        self._case = transform, type(self.head), forward_hook_count(self.head), is_loss
 
     @property
     def known_to_fail(self) -> bool:

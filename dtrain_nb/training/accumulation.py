@@ -332,22 +332,24 @@ def _infer_count(
     """The mean and the count of a loss that came without one. None stands for the samples."""
     mean = as_scalar(loss)
     is_text = _is_text(batch)
+    shards = [call for call in calls if call.divisor is not None]
+    # Evaluation compares values, and the 0 of a shard with no label would pass for any loss of it.
+    is_blind = not loss.requires_grad and any(not call.count() for call in shards)
     for call in calls:
         uneven = is_text or call.weight is not None or call.ignore_index != IGNORED
-        if uneven and call.is_all_of(loss):
+        if uneven and not is_blind and call.is_all_of(loss):
             sums.saw_cross_entropy = True
             count = call.count()
             if call.divisor is not None:
                 mean = mean * call.divisor / count.clamp(min=1)
             return mean, count
     # Without a label, a loss function may return 0 in place of a mean over no tokens.
-    if batch.samples and _has_no_label(batch) and not list(divisors(loss)):
+    if batch.samples and (is_blind or _has_no_label(batch)) and not list(divisors(loss)):
         unlabelled = torch.where(loss.reshape(()) == 0, batch.samples, 0)
         sums.unlabelled = sums.unlabelled + unlabelled
         return mean, batch.samples - unlabelled
     # A split model's loss counts a dummy batch's tokens, so that one makes a step uneven too.
-    is_split = any(call.divisor is not None for call in calls)
-    if (batch.samples or is_split) and loss.requires_grad:
+    if (batch.samples or shards) and loss.requires_grad:
         tokens = tokens_per_sample(loss, calls, batch)
         if tokens is not None:
             sums.tokens.append(tokens)
@@ -434,7 +436,8 @@ def require_count(sums: StepSums, summed: Mapping[str, float]) -> None:
             "loss_fn seems to return a mean over tokens or labels without their number. Its "
             f"micro-batches have from {min(found):.5g} to {max(found):.5g} for each sample, so the "
             "result would depend on the ranks and on accumulation. Use causal_lm_loss, or return "
-            "(mean, count). For a mean over samples, the count is batch.samples."
+            "(mean, count). For a mean over samples, the count is batch.samples. A split model's "
+            ".loss is no mean over this rank's tokens, so there take both from causal_lm_loss."
         )
 
 # %% ../../nbs/api/training/accumulation.ipynb #68c58d53

@@ -118,7 +118,8 @@ def _takes_one_row(model: Any) -> bool:
     """Whether a long row costs `model` no dense mask."""
     settings = vars(model.config.get_text_config())
     drops = any(value for name, value in settings.items() if "att" in name and "drop" in name)
-    if is_multimodal(model) or (drops and model.training):
+    learns_mask = "keep_window_size" in settings  # as Doge does
+    if is_multimodal(model) or learns_mask or (drops and model.training):
         return False
     return replaces_sdpa(model) and not unsupported_feature(model)
 

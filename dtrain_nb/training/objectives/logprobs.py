@@ -167,8 +167,7 @@ def through_head(model: nn.Module, batch: Batch, at_head: AtHead, user: str) -> 
         raise ConfigError(f"{user} takes whole rows, and splits them itself. Leave out sp.shard.")
     require_keys(batch, "labels" if "inputs_embeds" in batch else "input_ids")
     others = other_inputs(model, batch)
-    callers = r"weight|loss_scale|(?<!attention_)mask"
-    batch = {k: v for k, v in batch.items() if k not in others and not re.search(callers, k)}
+    batch = {key: value for key, value in batch.items() if key not in others}
     rows, packed = language_rows(batch)
     labels = unshifted_labels(inner, rows)
     if not prepends_tokens(model):  # nothing predicts a document's first token
@@ -219,6 +218,9 @@ def token_logprobs(
     `SequenceParallel` every rank of a group gets the whole rows.
     """
     check_temperature(temperature)
+    callers = r"weight|loss_scale|(?<!attention_)mask"
+    others = other_inputs(model, batch)
+    batch = {key: value for key, value in batch.items() if not re.search(callers, key)} | others
     result = through_head(model, batch, partial(_logprobs, temperature), "token_logprobs")
     values = result.values
     if result.layout is not None and result.whole_labels is not None:

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...models.batch_keys import language_rows
 from ...models.diffusion import DiffusionFamily
 from ...models.registry import family_of
 from ...models.wrappers import adapters
@@ -41,7 +42,8 @@ _ROW_KEYS = ("input_ids", "labels", "position_ids", "preference")
 
 def _text_logprobs(model: nn.Module, batch: Batch) -> Tensor:
     """The log-probabilities of the chosen and of the rejected answers, as (2, pairs)."""
-    logprobs, sides = token_logprobs(model, batch), batch["preference"]
+    logprobs = token_logprobs(model, batch)
+    sides = upload(batch["preference"], logprobs.device)
     return torch.stack([logprobs.where(sides == side, 0).sum(1) for side in (1, -1)])
 
 
@@ -86,8 +88,7 @@ def _text_reference(model: nn.Module, reference: nn.Module | None, batch: Batch)
     if any(changed):
         known.weights, known.values = identity, {}
     elif all(complete):
-        values = torch.tensor([known.values[key] for key in keys], device="cpu")
-        return upload(values.T, batch["preference"].device)
+        return torch.tensor([known.values[key] for key in keys], device="cpu").T
     values = on_reference(model, reference, lambda frozen: _text_logprobs(frozen, batch))
     for found in gather_objects(dict(zip(keys, values.T.tolist(), strict=False))):
         known.values.update(found)
@@ -98,11 +99,14 @@ def _text_reference(model: nn.Module, reference: nn.Module | None, batch: Batch)
 _BETAS = {"text": 0.1, "ddpm_loss": 5000.0, "flow_matching_loss": 500.0}
 
 
-def _check_pairs(batch: Batch, options: dict[str, Any]) -> None:
+def _check_pairs(model: nn.Module, batch: Batch, options: dict[str, Any]) -> None:
     if options:
         raise ConfigError(f"dpo_loss takes no {min(options)}= for a language model.")
     hint = "encode_text makes pairs from rows with 'chosen' and 'rejected'."
     require_keys(batch, *_ROW_KEYS, hint=hint)
+    # This refuses the weights and masks that `token_logprobs` would leave to us.
+    used = {"loss_weight", *other_inputs(model, batch)}
+    language_rows({key: value for key, value in batch.items() if key not in used})
     sides = on_host(batch["preference"])
     starts = (on_host(batch["position_ids"]) == 0) & (sides != 0)
     if any(((starts & (sides == side)).sum(1) != 1).any() for side in (1, -1)):
@@ -128,11 +132,12 @@ def dpo_loss(
         before = on_reference(model, reference, logprobs)
     else:
         beta = beta or _BETAS["text"]
-        _check_pairs(batch, options)
+        _check_pairs(model, batch, options)
         logprobs = partial(_text_logprobs, batch=batch)
         before = _text_reference(model, reference, batch)
     with dropout_off(model):
-        chosen, rejected = beta * (logprobs(model) - before)
+        now = logprobs(model)
+    chosen, rejected = beta * (now - upload(before, now.device))
     margin = chosen - rejected
     losses = -F.logsigmoid(margin)
     if "loss_weight" in batch:

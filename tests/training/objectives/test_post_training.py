@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import dtrain_nb as dt
 from dtrain_nb.models import chunked_loss
+from dtrain_nb.training.accumulation import evaluate
 from dtrain_nb.training.objectives import preferences
 from tests import architectures, tiny
 from tests import language_models as made
@@ -120,6 +121,7 @@ MODELS = {
     "eager": partial(llama, attn_implementation="eager"),
     "learned positions": lambda: made.gpt2().eval(),
     "hybrid": lambda: architectures.published_model("qwen3_5_text")[0],
+    "learned mask": lambda: architectures.language_model("doge")[0],
     "vision-language": made.llava,
 }
 
@@ -181,7 +183,8 @@ def test_sharded_and_split_models(pools, device):
         for name, degree in ("tied", 1), ("lora on the head", 1), ("window", 2), ("lora", 2):
             model = split(shard(MODELS[name](), recompute="full"), degree)[0]
             errors.append(logprob_error(model, MODELS[name](), batch))
-        return errors
+        on_host = collate([*map(row, PAIRS)])  # FSDP moves it
+        return [*errors, logprob_error(shard(llama()), llama(), on_host)]
 
     assert torch.tensor(pools(2, device).call(run)).max() < 2e-5
 
@@ -217,6 +220,35 @@ def test_a_custom_loss_is_a_mean_over_samples_whatever_it_gave_to_sp_shard(pools
     for loss_fn in by_logprobs, by_logits:
         assert_step(pools(2).call(run, loss_fn)[0], plain, loss)
     pools(2).call(run, scaled)
+
+
+def test_evaluation_weights_a_shard_with_no_label_as_the_others(pools):
+    rows = [row([(torch.arange(3, 3 + n), torch.tensor([5]))]) for n in (6, 9, 12)]
+
+    def run():
+        model, sp = split(shard(llama()), 2)
+        data = dt.make_loader(rows, 1, sequence_parallel=sp, collate_fn=collate)
+        losses = (
+            lambda model, batch: model(**sp.shard(batch)).loss,
+            lambda model, batch: model(**sp.shard(batch)).loss / 2,
+        )
+        return [evaluate(model, loss_fn, data).metrics["loss"] for loss_fn in losses]
+
+    wanted = dt.causal_lm_loss(llama(), collate(rows))[0].item()
+    assert pools(2).call(run)[0] == pytest.approx([wanted, wanted / 2], rel=1e-5)
+
+
+def test_a_z_loss_changes_no_log_probability():
+    ids = torch.arange(3, 12)[None]
+    for first in dt.token_logprobs, dt.causal_lm_loss:
+        options = {"mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 4}
+        model = made.decoder("Bamba", z_loss_coefficient=0.1, attn_layer_indices=[1], **options)
+        with pytest.warns(UserWarning, match="all the logits"):
+            first(model, {"input_ids": ids})
+            loss, _ = dt.causal_lm_loss(model, {"input_ids": ids})
+        torch.testing.assert_close(loss, model(ids, labels=ids, use_cache=False).loss)
+        found = dt.token_logprobs(model, {"input_ids": ids})[0, 1:]
+        torch.testing.assert_close(found, stock(model, (ids[0, :1], ids[0, 1:])))
 
 
 def pair_loader(accumulation=1, sp=None, size=5):
@@ -366,6 +398,10 @@ def test_mistakes_are_named():
         "frozen=True": lambda: dt.dpo_loss(llama(), pairs),
         "beta=0": lambda: dt.dpo_loss(model, pairs, beta=0),
         "one of 72": lambda: dt.distillation_loss(model, text, teacher=llama(vocab_size=72)),
+        "'weight'": lambda: dt.dpo_loss(model, pairs | {"weight": torch.rand(5)}),
+        "'loss_mask'": lambda: dt.distillation_loss(
+            model, text | {"loss_mask": text["labels"] % 2}, teacher=llama()
+        ),
         "split alike": lambda: dt.distillation_loss(split_model, text, teacher=llama()),
         "an encoder too": lambda: dt.token_logprobs(made.t5(), text),
     }.items():
