@@ -2025,8 +2025,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'dtrain_nb/data/text/chat.py'),
                                           'dtrain_nb.data.text.chat.Template.locate': ( 'api/data/text/chat.html#template.locate',
                                                                                         'dtrain_nb/data/text/chat.py'),
-                                          'dtrain_nb.data.text.chat.Template.prompt': ( 'api/data/text/chat.html#template.prompt',
-                                                                                        'dtrain_nb/data/text/chat.py'),
                                           'dtrain_nb.data.text.chat.Template.render': ( 'api/data/text/chat.html#template.render',
                                                                                         'dtrain_nb/data/text/chat.py'),
                                           'dtrain_nb.data.text.chat._Stops': ( 'api/data/text/chat.html#_stops',

@@ -221,7 +221,6 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.name = f"chat template of {tokenizer.name_or_path or type(tokenizer).__name__}"
-        self._asked: Any = None  # the latest inputs of `prompt`, and its text
 
     def bad(self, what: str) -> BadRow:
         return BadRow(f"can't be labelled: the {self.name} {what.rstrip('.')}")
@@ -243,12 +242,6 @@ class Template:
             return str(render(turns, tokenize=False, add_generation_prompt=ask, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise self.bad(f"raises {type(error).__name__}: {error}") from None
-
-    def prompt(self, messages: list[Message], options: Mapping[str, Any]) -> str:
-        """`messages` with the generation prompt. Both sides of a pair ask for the same one."""
-        if self._asked is None or self._asked[0] != (messages, options):
-            self._asked = (messages, options), self.render(messages, options, ask=True)
-        return str(self._asked[1])
 
     def locate(
         self, marked: MarkedChat, messages: list[Message], ask: bool = False
@@ -424,7 +417,7 @@ def _prompts(
     previous = None  # the latest message that has a marker
 
     def prompt_after(messages: list[Message]) -> str:
-        prompt, places = marked.find(template.prompt(messages, marked.options))
+        prompt, places = template.locate(marked, messages, ask=True)
         return prompt if previous is None else prompt[_extents(places).get(previous, (0, 0))[1] :]
 
     def prompt_for(index: int, anchor: int) -> str:
