@@ -8261,6 +8261,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'dtrain_nb/training/rollouts/scoring.py'),
                                                      'dtrain_nb.training.rollouts.scoring.Score.total': ( 'api/training/rollouts/scoring.html#score.total',
                                                                                                           'dtrain_nb/training/rollouts/scoring.py'),
+                                                     'dtrain_nb.training.rollouts.scoring._call': ( 'api/training/rollouts/scoring.html#_call',
+                                                                                                    'dtrain_nb/training/rollouts/scoring.py'),
                                                      'dtrain_nb.training.rollouts.scoring._numbers': ( 'api/training/rollouts/scoring.html#_numbers',
                                                                                                        'dtrain_nb/training/rollouts/scoring.py'),
                                                      'dtrain_nb.training.rollouts.scoring.advantages_of': ( 'api/training/rollouts/scoring.html#advantages_of',

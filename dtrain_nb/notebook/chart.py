@@ -283,7 +283,8 @@ def _within(steps: Any, values: Any, view: View) -> tuple[Any, Any]:
 def _plot_names(progress: Progress) -> dict[str, list[str]]:
     """The names that each plot draws, by the plot's name."""
     plots: dict[str, list[str]] = {}
-    for name in sorted(progress.names, key=lambda name: (name != "loss", name != "eval_loss")):
+    rewards_first = sorted(progress.names, key=lambda name: not name.startswith("reward"))
+    for name in sorted(rewards_first, key=lambda name: (name != "loss", name != "eval_loss")):
         if not is_speed(name):
             trained = name.removeprefix("eval_")
             plots.setdefault(trained if trained in progress.names else name, []).append(name)

@@ -91,6 +91,11 @@ def _check_evaluation(model: Model, data: Loader | None, **options: int | None) 
                 )
     if data is not None:
         shared_sequence_parallel(model, data, "eval_data")
+        if options["keep_best"] and hasattr(data, "reward_fn"):
+            raise ConfigError(
+                'keep_best goes by "eval_loss", which says nothing about the quality of rollouts. '
+                'Use save_every in its place, and choose a step by history["eval_reward"].'
+            )
         if data.one_pass:
             raise ConfigError(
                 "eval_data is read at every evaluation, which a generator can't be. Pass a "

@@ -126,7 +126,8 @@ def test_an_expert_trains_on_its_own_steps_at_unipcs_levels(place):
 
 
 def sharded_ratios(name, split, **config):
-    pipeline, rank = tiny_pipelines.build(name), torch.distributed.get_rank()
+    size = {"num_layers": 1} if config.get("compile") else {}  # SD3's last block compiles apart
+    pipeline, rank = tiny_pipelines.build(name, **size), torch.distributed.get_rank()
     lora = LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False)
     pipeline.transformer.add_adapter(lora)
     model = fsdp_wrapper(pipeline.transformer, FSDPConfig(**config))

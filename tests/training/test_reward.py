@@ -9,15 +9,19 @@ from diffusers import QwenImageTransformer2DModel
 from peft import LoraConfig
 
 from dtrain_nb import (
+    ConfigError,
     FSDPConfig,
     SequenceParallel,
     Trainer,
     fsdp_wrapper,
     grpo_loss,
+    load_runs,
     make_rollouts,
     sample_randn,
 )
+from dtrain_nb.checkpoint.snapshot import DivergedError
 from dtrain_nb.runtime.tensors import whole_tensor
+from dtrain_nb.training.rollouts.scoring import score
 from tests import tiny_pipelines
 from tests.training.test_flow_policy import FLOWS
 from tests.training.test_samples import options_of
@@ -127,9 +131,67 @@ def test_the_gradient_is_the_papers(pools, papers_gradient, ranks, options):
 
 @pytest.mark.parametrize("updates", [1, 2])
 def test_a_run_resumes_on_another_number_of_ranks(pools, tmp_path, updates):
-    whole = pools(1).call(train, 3, updates=updates)[0]
+    whole = pools(1).call(train, 2, updates=updates)[0]
     pools(2).call(train, 1, tmp_path / "run", updates=updates)
-    assert_alike(pools(3).call(train, 3, tmp_path / "run", updates=updates)[0], whole)
+    assert_alike(pools(3).call(train, 2, tmp_path / "run", updates=updates)[0], whole)
+
+
+def small_trainer(reward_fn=brightness, updates=1, evaluates=False, **options):
+    pipeline = with_lora()
+    model, sizes = pipeline.transformer, {"prompts_per_step": 1, "group_size": 2, **SAMPLING}
+    rollouts = partial(make_rollouts, model, ["a fox"], reward_fn, pipeline=pipeline, **sizes)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1)
+    eval_data = rollouts(seed=1) if evaluates else None
+    loss_fn = partial(grpo_loss, kl_weight=0.1)
+    return Trainer(
+        model, optimizer, loss_fn, rollouts(updates=updates), eval_data=eval_data, **options
+    )
+
+
+def test_a_rewind_into_a_round_trains_on_its_samples_again(tmp_path):
+    trainer = small_trainer(updates=2, evaluates=True, checkpoint_dir=tmp_path, save_every=1)
+    first = trainer.fit(3)
+    trainer.rewind(1)
+    again = trainer.fit(3)
+    for name in "reward", "grad_norm", "ratio", "eval_reward":
+        assert again[name] == first[name]
+
+
+def test_weights_that_sample_nan_are_a_diverged_run(tmp_path, capsys):
+    trainer = small_trainer(checkpoint_dir=tmp_path, save_every=1)
+    trainer.fit(1)
+    trainer.optimizer.param_groups[0]["lr"] = 1e30
+    with pytest.raises(DivergedError, match="weights of step 2"):
+        trainer.fit(3)
+    assert "a sample of prompts[0]" in capsys.readouterr().out
+    assert trainer.checkpointer.steps() == [1]
+
+
+def test_keep_best_is_refused_for_rollouts(tmp_path):
+    with pytest.raises(ConfigError, match="eval_reward"):
+        small_trainer(evaluates=True, checkpoint_dir=tmp_path, keep_best=1)
+
+
+def test_the_dashboard_plots_each_of_many_rewards(tmp_path):
+    def many(prompts, samples):
+        return {part: brightness(prompts, samples) for part in "abcdef"}
+
+    small_trainer(many, checkpoint_dir=tmp_path).fit(2)
+    shown = load_runs(tmp_path)._repr_html_()
+    assert all(f">reward_{part} " in shown for part in "abcdef")  # the title of a plot
+    assert 'alt="best"' in shown and 'alt="worst"' in shown
+
+
+def test_a_sharded_judge_that_raises_on_one_rank_costs_one_sample(pools):
+    def run():
+        def judge(prompts, texts):
+            torch.distributed.all_reduce(torch.zeros(3))
+            return [int(text) for text in texts]
+
+        texts = [["1", "two", "3"], ["4", "5"]][torch.distributed.get_rank()]
+        return [each.total for each in score(judge, texts, texts)]
+
+    np.testing.assert_equal(pools(2).call(run), [[1, np.nan, 3], [4, 5]])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -29,6 +29,7 @@ from ...models.wrappers import unwrap
 from ...runtime.collectives import together
 from ...runtime.errors import ConfigError, did_you_mean, whole_number
 from ...runtime.world import current_world
+from ..objectives.diffusion import per_sample
 from ..objectives.sde import denoised_distribution, transition
 from dtrain_nb.training.rollouts.pipeline_setup import (
     Setup,
@@ -275,13 +276,16 @@ class FlowPolicy:
         denoised = self.family.denoised_part(self.model, latents, conditions)
         if denoised.shape != latents.shape:  # the model was given the first frame clean
             latents = torch.cat([conditions["first_frame_latents"], denoised], dim=2)
-        return latents, records
+        # Decoding would raise for such a sample. Its NaN loss makes the trainer skip the step.
+        is_finite = torch.stack(logprobs).isfinite().all(0)
+        return latents.where(per_sample(is_finite, latents), 0), records
 
     def batches(self, rollouts: list[Rollout]) -> list[dict[str, Any]]:
         """A batch for each step that trains, so that one step's activations are alive at a time."""
         records = [rollout.record for rollout in rollouts]
         conditions, batches = _conditions(self.family, records), []
-        points = torch.stack([record["trajectory"] for record in records], dim=1)
+        # Two steps hold the same tensor of each point, so that it is moved to the GPU once.
+        points = torch.stack([record["trajectory"] for record in records], dim=1).unbind()
         logprobs = torch.stack([record["sampled_logprobs"] for record in records], dim=1)
         for index, sampled in enumerate(logprobs):
             step = {"latents": points[index], "next_latents": points[index + 1]}

@@ -25,7 +25,6 @@ from dtrain_nb.runtime.collectives import (
     digest,
     digests,
     gather_objects,
-    gather_results,
     require_same,
     together,
     warn,
@@ -223,14 +222,10 @@ class Rollouts(Loader):
     def _score(self, rollouts: dict[int, Rollout], counts: bool) -> list[Score]:
         """The scores of the whole round. Every rank calls `reward_fn`, which may be sharded."""
         places = share_of(list(rollouts), current_mesh(self._degree))
-
-        def own_scores() -> dict[int, Score]:
-            prompts = [self._prompts.dataset[self._chosen[place]] for place in places]
-            with torch.no_grad():
-                found = score(self.reward_fn, prompts, [rollouts[p].sample for p in places])
-            return dict(zip(places, found, strict=True)) if counts else {}
-
-        scores = _merged(gather_results(own_scores))
+        prompts = [self._prompts.dataset[self._chosen[place]] for place in places]
+        with torch.no_grad():
+            found = score(self.reward_fn, prompts, [rollouts[place].sample for place in places])
+        scores = _merged(gather_objects(dict(zip(places, found, strict=True)) if counts else {}))
         return [scores[place] for place in range(len(self._chosen))]
 
     def _best_and_worst(

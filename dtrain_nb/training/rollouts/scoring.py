@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...runtime.collectives import gather_objects, together
 from ...runtime.errors import ConfigError
 
 RewardFn = Callable[[list[Any], list[Any]], Any]
@@ -49,21 +50,28 @@ def _numbers(values: Any, count: int) -> list[float]:
     )
 
 
-def score(reward_fn: RewardFn, prompts: list[Any], samples: list[Any]) -> list[Score]:
-    """The score of each of `samples`."""
-    try:
-        result = reward_fn(list(prompts), list(samples))
-    except Exception:
-        if len(samples) == 1:
-            return [Score({}, traceback.format_exc())]
-    else:
+def _call(reward_fn: RewardFn, prompts: list[Any], samples: list[Any]) -> list[Score]:
+    with together():
+        try:
+            result = reward_fn(list(prompts), list(samples))
+        except Exception:
+            return [Score({}, traceback.format_exc())] * len(samples)
         named = result if isinstance(result, Mapping) and result else {"": result}
         columns = {str(name): _numbers(values, len(samples)) for name, values in named.items()}
-        rows = zip(*columns.values(), strict=True)
-        return [Score(dict(zip(columns, row, strict=True))) for row in rows]
-    # Outside the handler, so that a batch that ran out of memory has been freed.
-    pairs = zip(prompts, samples, strict=True)
-    return [score(reward_fn, [prompt], [sample])[0] for prompt, sample in pairs]
+    rows = zip(*columns.values(), strict=True)
+    return [Score(dict(zip(columns, row, strict=True))) for row in rows]
+
+
+def score(reward_fn: RewardFn, prompts: list[Any], samples: list[Any]) -> list[Score]:
+    """The score of each of this rank's `samples`, of which it needs at least one. A collective."""
+    scores = _call(reward_fn, prompts, samples)
+    retries = len(samples) if scores[0].error and len(samples) > 1 else 0
+    for turn in range(max(gather_objects(retries))):
+        at = turn % len(samples)
+        (alone,) = _call(reward_fn, [prompts[at]], [samples[at]])
+        if turn < retries:
+            scores[at] = alone
+    return scores
 
 # %% ../../../nbs/api/training/rollouts/scoring.ipynb #2f71f75b
 def advantages_of(rewards: NDArray[np.float64]) -> tuple[NDArray[np.float64], list[float]]:
