@@ -15,11 +15,13 @@ from dtrain_nb import (
     Trainer,
     fsdp_wrapper,
     grpo_loss,
-    load_runs,
     make_rollouts,
     sample_randn,
 )
 from dtrain_nb.checkpoint.snapshot import DivergedError
+from dtrain_nb.metrics.store import Store
+from dtrain_nb.notebook.dashboard import Dashboard
+from dtrain_nb.runtime import events
 from dtrain_nb.runtime.tensors import whole_tensor
 from dtrain_nb.training.rollouts.scoring import score
 from tests import tiny_pipelines
@@ -158,7 +160,7 @@ def test_a_rewind_into_a_round_trains_on_its_samples_again(tmp_path):
 
 
 def test_weights_that_sample_nan_are_a_diverged_run(tmp_path, capsys):
-    trainer = small_trainer(checkpoint_dir=tmp_path, save_every=1)
+    trainer = small_trainer(checkpoint_dir=tmp_path)
     trainer.fit(1)
     trainer.optimizer.param_groups[0]["lr"] = 1e30
     with pytest.raises(DivergedError, match="weights of step 2"):
@@ -172,12 +174,16 @@ def test_keep_best_is_refused_for_rollouts(tmp_path):
         small_trainer(evaluates=True, checkpoint_dir=tmp_path, keep_best=1)
 
 
-def test_the_dashboard_plots_each_of_many_rewards(tmp_path):
+def test_the_dashboard_plots_each_of_many_rewards(monkeypatch):
     def many(prompts, samples):
         return {part: brightness(prompts, samples) for part in "abcdef"}
 
-    small_trainer(many, checkpoint_dir=tmp_path).fit(2)
-    shown = load_runs(tmp_path)._repr_html_()
+    outputs = []
+    dashboard = Dashboard(bool, False, lambda _, data, __: outputs.append(data), Store())
+    monkeypatch.setattr(events, "publish", lambda _, event: dashboard.add(0, event))
+    small_trainer(many).fit(2)
+    dashboard.finish(None)
+    shown = outputs[0]["text/html"]
     assert all(f">reward_{part} " in shown for part in "abcdef")  # the title of a plot
     assert 'alt="best"' in shown and 'alt="worst"' in shown
 
