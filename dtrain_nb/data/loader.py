@@ -267,7 +267,7 @@ def _read_step(
 class Loader(CheckedAttributes):
     """The data loader that `make_loader` returns."""
 
-    _changeable = ("position",)
+    _changeable: tuple[str, ...] = ("position",)
     _fixed = ("epoch", "sequence_parallel", "is_stream", "one_pass")
     _advice = "For other options, call make_loader again. A trainer takes that as its `data`."
 

@@ -9,7 +9,6 @@ __all__ = ['transition', 'StepDistribution', 'denoised_distribution', 'step_dist
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from dtrain_nb.training.objectives.diffusion import (
