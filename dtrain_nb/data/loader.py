@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -267,7 +267,7 @@ def _read_step(
 class Loader(CheckedAttributes):
     """The data loader that `make_loader` returns."""
 
-    _changeable: tuple[str, ...] = ("position",)
+    _changeable: ClassVar[tuple[str, ...]] = ("position",)
     _fixed = ("epoch", "sequence_parallel", "is_stream", "one_pass")
     _advice = "For other options, call make_loader again. A trainer takes that as its `data`."
 
