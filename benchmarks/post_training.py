@@ -178,12 +178,13 @@ def main(steps=16 if DEVICE == "cuda" else 2, rounds=1):
                 rows.append(Row(name, *peaks, "TRL", "MiB", memory_target))
     method = (
         f"SmolLM2-135M-Instruct with a LoRA of rank 16 on all linear layers, in one process, in "
-        f"{'bf16' if DEVICE == 'cuda' else 'fp32'}, with no activation checkpointing. {steps} steps "
-        f"of {PAIRS} pairs, {CHATS} chats, or 2 prompts with {GROUP} answers of up to {NEW_TOKENS} "
-        "tokens. Lengths are log-normal. DPO is in its first epoch, so the reference runs. The "
-        "teacher is SmolLM2-135M, and the peer for it is GKDTrainer on the given answers. TRL runs "
-        f"without vLLM, in the fastest micro-batches of those tried: {', '.join(fastest)} samples. "
-        "Memory is that of the tensors in one step, with those micro-batches on both sides."
+        f"{'bf16' if DEVICE == 'cuda' else 'fp32'}, with no activation checkpointing. {steps} "
+        f"steps of {PAIRS} pairs, {CHATS} chats, or 2 prompts with {GROUP} answers of up to "
+        f"{NEW_TOKENS} tokens. Lengths are log-normal. DPO is in its first epoch, so the reference "
+        "runs. The teacher is SmolLM2-135M, and the peer for it is GKDTrainer on the given "
+        "answers. TRL runs without vLLM, in the fastest micro-batches of those tried: "
+        f"{', '.join(fastest)} samples. Memory is that of the tensors in one step, with those "
+        "micro-batches on both sides."
     )
     report("post_training", rows, method, DEVICE)
 

@@ -124,13 +124,13 @@ if TYPE_CHECKING:
     from .training.accumulation import global_mean
     from .training.ema import EMA
     from .training.objectives.diffusion import ddpm_loss, flow_matching_loss, predict
-    from .training.objectives.language import causal_lm_loss
     from .training.objectives.distillation import distillation_loss
+    from .training.objectives.language import causal_lm_loss
+    from .training.objectives.logprobs import token_logprobs
     from .training.objectives.preferences import dpo_loss
     from .training.objectives.rewards import grpo_loss
-    from .training.rollouts.loader import make_rollouts
-    from .training.objectives.logprobs import token_logprobs
     from .training.parity import check_parity
+    from .training.rollouts.loader import make_rollouts
     from .training.samples import log_samples
     from .training.steering import between_steps
     from .training.trainer import Trainer

@@ -8297,7 +8297,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'dtrain_nb/training/rollouts/text.py'),
                                                   'dtrain_nb.training.rollouts.text._Drawer.__init__': ( 'api/training/rollouts/text.html#_drawer.__init__',
                                                                                                          'dtrain_nb/training/rollouts/text.py'),
-                                                  'dtrain_nb.training.rollouts.text._check_lengths': ( 'api/training/rollouts/text.html#_check_lengths',
+                                                  'dtrain_nb.training.rollouts.text._check_prompts': ( 'api/training/rollouts/text.html#_check_prompts',
                                                                                                        'dtrain_nb/training/rollouts/text.py'),
                                                   'dtrain_nb.training.rollouts.text._end_tokens': ( 'api/training/rollouts/text.html#_end_tokens',
                                                                                                     'dtrain_nb/training/rollouts/text.py'),

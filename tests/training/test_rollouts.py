@@ -233,3 +233,8 @@ def test_an_answer_ends_at_a_stop_string():
 def test_bad_options_are_refused_before_sampling(options, message):
     with refused(message):
         rollouts(base(), **options)
+
+
+def test_another_models_tokenizer_is_refused_before_sampling():
+    with refused("its own tokenizer"):
+        rollouts(made.decoder("Llama", vocab_size=16))

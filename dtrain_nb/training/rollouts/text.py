@@ -19,6 +19,7 @@ from ...attention.parallel import sequence_parallel_of
 from ...data.text.prompts import encode_prompts
 from ...metrics.values import MAX_CHARACTERS
 from ...models.causal_lm import IGNORED, has_recurrence
+from ...models.chunked_loss import vocab_size
 from ...models.family import eval_mode
 from ...models.wrappers import needs_whole_rows, unwrap
 from ...runtime.collectives import gather_objects, together
@@ -74,7 +75,13 @@ def _end_tokens(*given: int | Sequence[int] | None) -> list[int]:
     return sorted(ends)
 
 
-def _check_lengths(model: Any, prompts: list[Tensor], new_tokens: int) -> None:
+def _check_prompts(model: Any, prompts: list[Tensor], new_tokens: int) -> None:
+    highest, vocab = int(torch.cat(prompts).max()), vocab_size(model)
+    if highest >= vocab:  # on a GPU the embedding would crash the rank
+        raise ConfigError(
+            f"A prompt has the token {highest}, outside the model's vocabulary of {vocab}. Use "
+            "its own tokenizer, or resize its embeddings."
+        )
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     longest = max(range(len(prompts)), key=lambda index: len(prompts[index]))
     if limit and len(prompts[longest]) + new_tokens > limit:
@@ -104,7 +111,7 @@ class TextPolicy:
             self._read_options(inner, options)
             encoded = encode_prompts(tokenizer, prompts)
             self.prompts = [torch.tensor(ids, dtype=torch.int32, device="cpu") for ids in encoded]
-            _check_lengths(inner, self.prompts, self.options["max_new_tokens"])
+            _check_prompts(inner, self.prompts, self.options["max_new_tokens"])
         has_cache = not {"use_cache", "cache_implementation"} & options.keys()
         has_prefix = min(map(len, self.prompts)) > 1
         self.shares_prompts = has_cache and has_prefix and not has_recurrence(inner)

@@ -51,7 +51,7 @@ def collate(rows):
 
 def dense(model, document, temperature=1.0):
     """The stock model's whole distribution at each token of the answer."""
-    prompt, answer = document
+    prompt, _ = document
     logits = model(input_ids=torch.cat(document)[None], use_cache=False).logits[0]
     return (logits[len(prompt) - 1 : -1] / temperature).log_softmax(1)
 
