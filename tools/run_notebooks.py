@@ -8,6 +8,7 @@ would spend most of their time importing, so they run in IPython shells forked f
 import argparse
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import time
@@ -25,6 +26,8 @@ from dtrain_nb.cli.main import execute
 
 ROOT = Path(__file__).parents[1]
 LIMIT_SECONDS = 900
+# A library's warning may or may not bring this line, depending on when each rank gives it.
+LATE_COPIES = re.compile(r".*that another rank showed above\)\n")
 # Each stage's imports are made once, before its notebooks are forked. Ranks import what their
 # kernel has, so the model libraries come last, and only for notebooks that mention them.
 STAGES = {
@@ -58,7 +61,7 @@ def run_in_shell(notebook: nbformat.NotebookNode) -> list[bool]:
             result = shell.run_cell(cell.source if cell.cell_type == "code" else "")
         if not result.success:
             sys.exit(f"{cell.source}\n{captured.stdout}{captured.stderr}")
-        shown.append(bool(captured.stdout or captured.outputs))
+        shown.append(bool(LATE_COPIES.sub("", captured.stdout) or captured.outputs))
     return shown
 
 
