@@ -373,6 +373,8 @@ struct CUDAHooks final : CUDAHooksInterface {
   DeviceIndex deviceCount() const override { return Guard().deviceCount(); }
   DeviceIndex getCurrentDevice() const override { return ::current_device; }
   bool hasPrimaryContext(DeviceIndex device) const override { return has_context[device]; }
+  // The CPU's kernels do the drawing, and take only its kind of generator.
+  Generator getNewGenerator(DeviceIndex) const override { return detail::createCPUGenerator(); }
   Allocator* getCUDADeviceAllocator() const override { return &device_memory; }
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
   bool isPinnedPtr(const void* data) const override {
